@@ -1,0 +1,1 @@
+"""Packaged presets, which `--config` takes by name."""

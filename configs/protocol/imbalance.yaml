@@ -1,0 +1,39 @@
+# The protocol of Durán González (2025) under its "double" imbalance. The thesis leaves the batch,
+# the local epochs, the cohort, the validation share and the augmentation's strengths open.
+trainer:
+  rounds: 500
+  local_epochs: 1
+  clients_per_round: 20
+  monitor: val/balanced_accuracy
+  callbacks+:
+    - class_path: EarlyStopping
+      init_args:
+        patience: 10
+model:
+  backbone: ConvNet
+  head: CrossEntropy
+  optimizer:
+    class_path: torch.optim.Adam
+    init_args:
+      lr: 0.01
+  mean: 0.5
+  std: 0.5
+data:
+  source: CIFAR10
+  partition:
+    class_path: Dirichlet
+    init_args:
+      num_clients: 50
+      alpha: 0.5
+  augmentation:
+    class_path: Augmentation
+    init_args:
+      horizontal_flip: 0.5
+      crop_padding: 4
+      rotation: 15.0
+      brightness: 0.2
+      contrast: 0.2
+      saturation: 0.2
+      hue: 0.1
+  batch_size: 32
+  val_fraction: 0.1

@@ -1,0 +1,29 @@
+"""Federated learning for ordinal and class-imbalanced image classification."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fl_lightning.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from fl_lightning.client import Client
+    from fl_lightning.data.module import FederatedData
+    from fl_lightning.tracking.mirror import WandB
+    from fl_lightning.trainer import FederatedTrainer
+
+__version__ = "0.1.0"
+__all__ = ["Client", "FederatedData", "FederatedTrainer", "InputError", "RunError", "WandB"]
+
+# Importing Lightning takes seconds, which `--help` and `--version` should not wait for.
+_HOMES = {
+    "Client": "client",
+    "FederatedData": "data.module",
+    "FederatedTrainer": "trainer",
+    "WandB": "tracking.mirror",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

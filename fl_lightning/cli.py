@@ -1,0 +1,184 @@
+"""The commands, on LightningCLI."""
+
+import logging
+from pydoc import locate
+from typing import Any, cast
+
+import yaml
+from jsonargparse import ArgumentError, Namespace
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from fl_lightning import __version__, data, models
+from fl_lightning.client import Client
+from fl_lightning.configurable import Configurable, class_path, remember
+from fl_lightning.data.module import FederatedData
+from fl_lightning.errors import InputError, require
+from fl_lightning.files import absolute, read_text
+from fl_lightning.hooks import Callback
+from fl_lightning.inference import load_model_checkpoint
+from fl_lightning.methods import merge_settings, shipped
+from fl_lightning.parse_errors import one_line
+from fl_lightning.presets import find_config
+from fl_lightning.trainer import FederatedTrainer
+
+DEFAULT_CLASSES = {
+    "model.backbone": "fl_lightning.models.SmallNet",
+    "model.head": "fl_lightning.models.Binomial",
+    "model.optimizer": "torch.optim.Adam",
+    "data.source": "fl_lightning.data.Phantom",
+    "data.partition": "fl_lightning.data.BernoulliDirichlet",
+    "data.augmentation": "fl_lightning.data.Augmentation",
+}
+CHOICES: dict[str, tuple[Any, tuple[type, ...]]] = {
+    "model.backbone": (models, (models.Backbone,)),
+    "model.head": (models, (models.Head,)),
+    "data.source": (data, (data.Source,)),
+    "data.partition": (data, (data.Partition, data.Natural)),
+    "trainer.callbacks": (shipped, (Callback,)),
+}
+USE_CHECKPOINT = ("validate", "test", "predict")
+
+
+class FederatedCLI(LightningCLI):
+    """Runs one command. Bad input raises `InputError`."""
+
+    def __init__(self, arguments: list[str]) -> None:
+        self._command, *self._options = arguments
+        logging.getLogger("lightning.fabric.utilities.seed").setLevel(logging.WARNING)
+        common = {"exit_on_error": False, "dump_header": [f"fl-lightning {__version__}"]}
+        super().__init__(
+            Client,
+            FederatedData,
+            trainer_class=cast(Any, FederatedTrainer),
+            save_config_callback=None,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+            parser_kwargs={"prog": "fl-lightning", **common}
+            | {command: dict(common) for command in self.subcommands()},
+        )
+
+    @staticmethod
+    def subcommands() -> dict[str, set[str]]:
+        commands = ("fit", *USE_CHECKPOINT, "partition")
+        return {command: {"model", "datamodule", "seed"} for command in commands}
+
+    def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument(
+            "--seed_everything", type=int, default=0, help="Every random draw derives from it."
+        )
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_class_arguments(
+            FederatedTrainer, "trainer", instantiate=False, fail_untyped=False, sub_configs=True
+        )
+        parser.add_lightning_class_args(Client, "model")
+        parser.add_lightning_class_args(FederatedData, "data")
+        # So that `--model.head.eta=0.5` works without naming the default class.
+        parser.set_defaults({key: {"class_path": path} for key, path in DEFAULT_CLASSES.items()})
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self._parser("predict").set_defaults({"output": "predictions.csv"})
+        options = _with_configs_read(self._options)
+        if any(option in ("-h", "--help") or option.endswith(".help") for option in options):
+            self._parse(options)
+        printing = [option for option in options if option.startswith("--print_config")]
+        options = [option for option in options if option not in printing]
+        # Until classes are settled and callbacks merged, a default would pass for a choice.
+        chosen = self._parse(options, defaults=False)[self._command]
+        if self._command in USE_CHECKPOINT:
+            options = [*_checkpoint_options(self._command, chosen), *options]
+            chosen = self._parse(options, defaults=False)[self._command]
+        self.config = self._parse(["--config", self._settled(chosen), *printing])
+        seed = self.config[self._command].seed_everything
+        require(0 <= seed < 2**32, f"seed_everything must be from 0 to 2**32 - 1, not {seed}")
+
+    def instantiate_classes(self) -> None:
+        try:
+            super().instantiate_classes()
+        except (ArgumentError, ValueError, TypeError) as error:
+            raise self._refusal(error) from error
+        # The user's own module cannot tell what it was built with, but the config can.
+        backbone = cast(Client, self.model).backbone
+        if not isinstance(backbone, Configurable):
+            entry = self._get(self.config, "model.backbone") or Namespace()
+            remember(backbone, entry.as_dict().get("init_args", {}))
+
+    def validate(self, **arguments: Any) -> None:
+        seed = self._get(self.config, "seed_everything")
+        cast(FederatedTrainer, self.trainer).validate(**arguments, seed=seed)
+
+    def predict(self, datamodule: FederatedData, **arguments: Any) -> None:
+        cast(FederatedTrainer, self.trainer).predict(**arguments)
+
+    def _parse_ckpt_path(self) -> None:
+        """`_checkpoint_options` has done this, and lets the command line win."""
+
+    def _parse(self, options: list[str], **settings: Any) -> Namespace:
+        try:
+            return self.parser.parse_args([self._command, *options], **settings)
+        except ArgumentError as error:
+            raise self._refusal(error) from error
+
+    def _settled(self, chosen: Namespace) -> str:
+        """What the user chose, as one config. A chosen class inherits no other's defaults."""
+        parser = self._parser(self._command)
+        for key in DEFAULT_CLASSES:
+            if isinstance(entry := chosen.get(key), Namespace):
+                parser.set_defaults({key: {"class_path": entry.class_path}})
+        entries = [
+            (cast(type, locate(entry.class_path)), vars(entry.get("init_args", Namespace())))
+            for entry in chosen.get("trainer.callbacks") or []
+        ]
+        chosen["trainer.callbacks"] = [
+            Namespace(class_path=class_path(cls), init_args=Namespace(**settings))
+            for cls, settings in merge_settings(entries).items()
+        ]
+        return parser.dump(chosen, format="yaml", skip_unset=False, skip_validation=True)
+
+    def _refusal(self, error: Exception) -> InputError:
+        keys = [action.dest for action in self._parser(self._command)._actions]
+        classes = {
+            key: [name for name in package.__all__ if _is_choice(getattr(package, name), kinds)]
+            for key, (package, kinds) in CHOICES.items()
+        }
+        return InputError(one_line(error, keys, classes))
+
+
+def _is_choice(cls: type, kinds: tuple[type, ...]) -> bool:
+    return issubclass(cls, kinds) and cls is not kinds[0]
+
+
+def _checkpoint_options(command: str, chosen: Namespace) -> list[str]:
+    """The run's own settings, for the user's options to go over."""
+    if not (path := chosen.get("ckpt_path") or chosen.get("trainer.run_dir")):
+        return []
+    stored = load_model_checkpoint(absolute(path))["config"]
+    trainer = {key: stored["trainer"][key] for key in ("precision", "threads", "deterministic")}
+    config = stored | {"trainer": trainer}
+    if command == "predict":
+        del config["data"]
+    return ["--config", yaml.safe_dump(config)]
+
+
+def _with_configs_read(options: list[str]) -> list[str]:
+    """Replace each config's name by its text: the parser knows neither presets nor encodings."""
+    split = [
+        part
+        for option in options
+        for part in (option.split("=", 1) if option.startswith(("--config=", "-c=")) else [option])
+    ]
+    return [
+        _config_text(option) if previous in ("--config", "-c") else option
+        for previous, option in zip(["", *split], split, strict=False)
+    ]
+
+
+def _config_text(name: str) -> str:
+    path = find_config(name)
+    text = read_text(path)
+    try:
+        content = yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    require(isinstance(content, dict | None), f"{path} must hold keys and values")
+    return text if content else "{}"

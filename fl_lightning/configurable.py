@@ -1,0 +1,134 @@
+"""Turning objects back into the configuration that builds them.
+
+Runs started from Python and from the command line are both described here, from their objects,
+so either can resume or repeat the other.
+"""
+
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from enum import Enum
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from torch import nn
+from torch.optim import Optimizer
+
+PUBLIC_PACKAGES = (
+    "fl_lightning.callbacks",
+    "fl_lightning.data",
+    "fl_lightning.models",
+    "torch.nn",
+    "torch.optim",
+)
+
+
+class Configurable:
+    """Remembers its constructor's arguments, which training may go on to change as attributes."""
+
+    _given: dict[str, Any]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        instance = super().__new__(cls)
+        positional = dict(zip(_parameters(cls), args, strict=False))
+        remember(instance, positional | kwargs)
+        return instance
+
+
+def remember(instance: object, arguments: Mapping[str, Any]) -> None:
+    vars(instance)["_given"] = dict(arguments)
+
+
+def given_arguments(instance: object) -> dict[str, Any]:
+    return vars(instance).get("_given", {})
+
+
+def defaults_of(cls: type) -> dict[str, Any]:
+    return {
+        name: parameter.default
+        for name, parameter in _parameters(cls).items()
+        if parameter.default is not parameter.empty
+    }
+
+
+def class_path(cls: type) -> str:
+    """The public import path where there is one, since the files behind it may move."""
+    for package in PUBLIC_PACKAGES:
+        if getattr(sys.modules.get(package), cls.__name__, None) is cls:
+            return f"{package}.{cls.__name__}"
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def attributes_of(instance: object, cls: type | None = None) -> dict[str, Any]:
+    """The attributes that are named like the parameters of its constructor, or of `cls`'s."""
+    names = _parameters(cls or type(instance))
+    return {name: getattr(instance, name) for name in names if hasattr(instance, name)}
+
+
+def arguments_of(instance: object) -> dict[str, Any]:
+    attributes = attributes_of(instance)
+    if "_given" not in getattr(instance, "__dict__", {}):
+        # An object of someone else's class, built in Python: its attributes are all there is.
+        return {name: value for name, value in attributes.items() if _is_plain(value)}
+    resolved_paths = {name: value for name, value in attributes.items() if isinstance(value, Path)}
+    return defaults_of(type(instance)) | given_arguments(instance) | resolved_paths
+
+
+def describe(value: Any) -> Any:
+    """`value` as plain data, in the form that config files use."""
+    if isinstance(value, Enum):
+        return value.name
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Path):
+        return str(value)
+    if isinstance(value, Mapping):
+        return {key: describe(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [describe(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(describe(item) for item in value)
+    if isinstance(value, type) or inspect.isroutine(value):
+        return f"{value.__module__}.{value.__qualname__}"
+    if is_dataclass(value) and not isinstance(value, Configurable):
+        return {field.name: describe(getattr(value, field.name)) for field in fields(value)}
+    return {"class_path": class_path(type(value)), "init_args": describe(arguments_of(value))}
+
+
+def components(value: Any) -> Iterator[object]:
+    """Every configurable object, layer and optimiser in `value`, at any depth."""
+    if isinstance(value, Mapping):
+        yield from components(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from components(item)
+    elif isinstance(value, nn.Module):
+        yield from value.modules()
+    elif isinstance(value, Configurable | Optimizer):
+        yield value
+        yield from components(given_arguments(value))
+
+
+def _parameters(cls: type) -> dict[str, inspect.Parameter]:
+    """The constructor's named parameters, with those that its `**kwargs` hand to a parent."""
+    found: dict[str, inspect.Parameter] = {}
+    for parent in cls.__mro__[:-1]:
+        if "__init__" not in vars(parent):
+            continue
+        parameters = list(inspect.signature(vars(parent)["__init__"]).parameters.values())[1:]
+        for parameter in parameters:
+            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                found.setdefault(parameter.name, parameter)
+        if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters):
+            break
+    return found
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(_is_plain(item) for item in value)
+    return value is None or isinstance(value, bool | int | float | str)

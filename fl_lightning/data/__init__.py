@@ -1,0 +1,38 @@
+"""Where images come from, how they are dealt to clients, and how they are augmented."""
+
+from fl_lightning.data.augmentation import Augmentation
+from fl_lightning.data.catalog import Catalog, Source
+from fl_lightning.data.partitions import (
+    IID,
+    BernoulliDirichlet,
+    Dirichlet,
+    LabelSubset,
+    MinorityClasses,
+    Natural,
+    Partition,
+)
+from fl_lightning.data.sources.cifar10 import CIFAR10
+from fl_lightning.data.sources.csawm import CSAWM
+from fl_lightning.data.sources.folder import ImageFolder
+from fl_lightning.data.sources.medmnist import MedMNIST
+from fl_lightning.data.sources.phantom import Phantom
+from fl_lightning.data.sources.table import ImageTable
+
+__all__ = [
+    "CIFAR10",
+    "CSAWM",
+    "IID",
+    "Augmentation",
+    "BernoulliDirichlet",
+    "Catalog",
+    "Dirichlet",
+    "ImageFolder",
+    "ImageTable",
+    "LabelSubset",
+    "MedMNIST",
+    "MinorityClasses",
+    "Natural",
+    "Partition",
+    "Phantom",
+    "Source",
+]

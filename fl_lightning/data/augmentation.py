@@ -1,0 +1,115 @@
+"""Augmentation of whole batches on the training device, with parameters drawn per image."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from fl_lightning.configurable import Configurable
+from fl_lightning.errors import require, require_at_least, require_share
+from fl_lightning.runtime.transfer import to_device
+
+RGB_TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
+YIQ_TO_RGB = np.linalg.inv(RGB_TO_YIQ)
+
+
+class Augmentation(Configurable):
+    """Colour jitter, then flips, a shift and a rotation. By default, nothing.
+
+    Args:
+        horizontal_flip: The probability of a left-right flip.
+        vertical_flip: The probability of an up-down flip.
+        crop_padding: Pad by this many black pixels, and crop back at random.
+        rotation: The largest angle, in degrees.
+        rotation_probability: The probability of a rotation.
+        brightness: Brightness is scaled by a factor within this of 1.
+        contrast: The same for contrast.
+        saturation: The same for saturation.
+        hue: The largest change of hue, as a share of the colour circle.
+        jitter_probability: The probability of the four colour changes together.
+    """
+
+    def __init__(
+        self,
+        horizontal_flip: float = 0.0,
+        vertical_flip: float = 0.0,
+        crop_padding: int = 0,
+        rotation: float = 0.0,
+        rotation_probability: float = 1.0,
+        brightness: float = 0.0,
+        contrast: float = 0.0,
+        saturation: float = 0.0,
+        hue: float = 0.0,
+        jitter_probability: float = 1.0,
+    ) -> None:
+        require_share(
+            horizontal_flip=horizontal_flip,
+            vertical_flip=vertical_flip,
+            rotation_probability=rotation_probability,
+            brightness=brightness,
+            contrast=contrast,
+            saturation=saturation,
+            jitter_probability=jitter_probability,
+        )
+        require_at_least(0, crop_padding=crop_padding, rotation=rotation)
+        require(0 <= hue <= 0.5, f"hue must be from 0 to 0.5, not {hue}")
+        self.horizontal_flip = horizontal_flip
+        self.vertical_flip = vertical_flip
+        self.crop_padding = crop_padding
+        self.rotation = rotation
+        self.rotation_probability = rotation_probability
+        self.brightness = brightness
+        self.contrast = contrast
+        self.saturation = saturation
+        self.hue = hue
+        self.jitter_probability = jitter_probability
+
+    def __call__(self, images: Tensor, rng: np.random.Generator) -> Tensor:
+        """Augment a batch of shape (N, C, H, W) with values in [0, 1]. Draw from `rng` alone."""
+        if self.brightness or self.contrast or self.saturation or self.hue:
+            images = self._jitter(images, rng)
+        if self.horizontal_flip or self.vertical_flip or self.crop_padding or self.rotation:
+            images = self._move(images, rng)
+        return images
+
+    def _jitter(self, images: Tensor, rng: np.random.Generator) -> Tensor:
+        """All four changes are linear in YIQ space, so they fold into one matrix per image."""
+        count, channels = images.shape[:2]
+        strengths = np.array([[self.brightness], [self.contrast], [self.saturation], [self.hue]])
+        changes = rng.uniform(-1, 1, (4, count)) * strengths
+        changes *= rng.random(count) < self.jitter_probability
+        brightness, contrast, saturation = 1 + changes[:3, :, None, None]
+        mixing = np.tile(np.eye(channels), (count, 1, 1))
+        luma = np.ones(1)
+        if channels == 3:
+            mixing[:, 1:, 1:] = saturation * _rotations(2 * np.pi * changes[3])
+            mixing, luma = YIQ_TO_RGB @ mixing @ RGB_TO_YIQ, RGB_TO_YIQ[0]
+        of_pixel = _like(images, (brightness * contrast * mixing).transpose(0, 2, 1))
+        of_mean = _like(images, brightness * (1 - contrast) * luma[:, None])
+        pixels = images.flatten(2).transpose(1, 2)
+        jittered = torch.baddbmm(pixels.mean(1, keepdim=True) @ of_mean, pixels, of_pixel)
+        return jittered.clamp_(0, 1).transpose(1, 2).unflatten(2, images.shape[2:])
+
+    def _move(self, images: Tensor, rng: np.random.Generator) -> Tensor:
+        """Flips, shift and rotation fold into one resampling."""
+        count, _, height, width = images.shape
+        flipped = rng.random((count, 1, 2)) < (self.horizontal_flip, self.vertical_flip)
+        shifts = rng.integers(-self.crop_padding, self.crop_padding + 1, (count, 2, 1))
+        angles = np.radians(rng.uniform(-self.rotation, self.rotation, count))
+        angles *= rng.random(count) < self.rotation_probability
+        # The grid runs from -1 to 1 along both sides, so rotating in it would shear oblong images.
+        half_sides = np.array([width, height]) / 2
+        linear = _rotations(angles) * np.where(flipped, -1, 1) * half_sides
+        affine = _like(images, np.concatenate([linear, shifts], axis=2) / half_sides[:, None])
+        grid = functional.affine_grid(affine, list(images.shape), align_corners=False)
+        return functional.grid_sample(images, grid, align_corners=False)
+
+
+def _rotations(angles: NDArray) -> NDArray:
+    cos, sin = np.cos(angles), np.sin(angles)
+    return np.stack([cos, -sin, sin, cos], axis=1).reshape(-1, 2, 2)
+
+
+def _like(images: Tensor, values: NDArray) -> Tensor:
+    return to_device(np.ascontiguousarray(values, dtype=np.float32), images.device)

@@ -1,0 +1,195 @@
+"""Ways to deal samples to clients: always disjoint, seeded, and complete unless they say not."""
+
+import math
+from abc import ABC, abstractmethod
+
+import numpy as np
+from numpy.random import RandomState
+from numpy.typing import NDArray
+
+from fl_lightning.configurable import Configurable
+from fl_lightning.errors import require, require_at_least, require_share
+
+NOBODY = -1
+
+
+class Partition(Configurable, ABC):
+    """Deals samples to clients.
+
+    Args:
+        num_clients: The number of clients.
+        seed: By default the run's.
+    """
+
+    def __init__(self, num_clients: int = 5, seed: int | None = None) -> None:
+        require_at_least(1, num_clients=num_clients)
+        require(seed is None or 0 <= seed < 2**32, f"seed must be from 0 to 2**32 - 1, not {seed}")
+        self.num_clients = num_clients
+        self.seed = seed
+
+    @abstractmethod
+    def assign(self, labels: NDArray, num_classes: int, rng: RandomState) -> NDArray:
+        """Each sample's client, from 0, or -1 to leave it out. Draw from `rng` alone."""
+
+
+class Natural(Configurable):
+    """One client for each value in the source's own client column."""
+
+
+class IID(Partition):
+    """Equal shares, drawn at random."""
+
+    def assign(self, labels: NDArray, num_classes: int, rng: RandomState) -> NDArray:
+        return rng.permutation(len(labels)) % self.num_clients
+
+
+class Dirichlet(Partition):
+    """Each class is divided among all clients by one draw from Dirichlet(α).
+
+    Args:
+        alpha: The smaller, the more unequal the shares.
+        num_clients: The number of clients.
+        seed: By default the run's.
+    """
+
+    def __init__(
+        self, alpha: float = 0.5, *, num_clients: int = 5, seed: int | None = None
+    ) -> None:
+        super().__init__(num_clients, seed)
+        self.alpha = _checked_alpha(alpha)
+
+    def assign(self, labels: NDArray, num_classes: int, rng: RandomState) -> NDArray:
+        owners = np.empty(len(labels), dtype=np.int64)
+        for label in range(num_classes):
+            members = rng.permutation(np.flatnonzero(labels == label))
+            shares = _dirichlet(self.alpha, self.num_clients, rng)
+            ends = np.round(shares.cumsum() * len(members))
+            owners[members] = np.searchsorted(ends, np.arange(len(members)), side="right")
+        return owners
+
+
+class BernoulliDirichlet(Partition):
+    """A client holds class c with probability p·(1 − decay·c/C), and a Dirichlet(α) share of it.
+
+    The draws come in the order that reproduces the partitions of Corbetta et al. (2025).
+
+    Args:
+        alpha: The smaller, the more unequal the shares.
+        p: The smaller, the more classes a client lacks.
+        decay: How much more often the higher grades are lacking.
+        num_clients: The number of clients.
+        seed: By default the run's.
+    """
+
+    def __init__(
+        self,
+        alpha: float = 10.0,
+        p: float = 0.99,
+        decay: float = 0.0,
+        *,
+        num_clients: int = 5,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(num_clients, seed)
+        require_share(p=p, decay=decay)
+        self.alpha = _checked_alpha(alpha)
+        self.p = p
+        self.decay = decay
+
+    def assign(self, labels: NDArray, num_classes: int, rng: RandomState) -> NDArray:
+        chances = self.p * (1 - self.decay * np.arange(num_classes) / num_classes)
+        holds = rng.binomial(1, chances, size=(self.num_clients, num_classes))
+        for label in np.flatnonzero(holds.sum(0) == 0).tolist():
+            holds[rng.randint(self.num_clients), label] = 1
+        owners = np.empty(len(labels), dtype=np.int64)
+        for label, column in enumerate(holds.T):
+            members = rng.permutation(np.flatnonzero(labels == label))
+            holders = np.flatnonzero(column)
+            counts = np.round(_dirichlet(self.alpha, len(holders), rng) * len(members))
+            # The last holder takes the remainder; an excess comes off the holders before it.
+            ends = np.append(counts.cumsum()[:-1], len(members))
+            owners[members] = holders[np.searchsorted(ends, np.arange(len(members)), side="right")]
+        return owners
+
+
+class LabelSubset(Partition):
+    """Each class is split evenly among a random fraction of the clients.
+
+    Args:
+        fraction: The share of the clients that hold each class; one client at least.
+        num_clients: The number of clients.
+        seed: By default the run's.
+    """
+
+    def __init__(
+        self, fraction: float = 0.5, *, num_clients: int = 5, seed: int | None = None
+    ) -> None:
+        super().__init__(num_clients, seed)
+        require(0 < fraction <= 1, f"fraction must be above 0 and at most 1, not {fraction}")
+        self.fraction = fraction
+
+    def assign(self, labels: NDArray, num_classes: int, rng: RandomState) -> NDArray:
+        count = max(1, math.floor(self.fraction * self.num_clients + 0.5))
+        owners = np.empty(len(labels), dtype=np.int64)
+        for label in range(num_classes):
+            members = rng.permutation(np.flatnonzero(labels == label))
+            holders = rng.choice(self.num_clients, count, replace=False)
+            owners[members] = holders[np.arange(len(members)) % count]
+        return owners
+
+
+class MinorityClasses(Partition):
+    """Thins out some classes, then deals equal shards: partly at random, partly sorted by label.
+
+    Args:
+        classes: The classes to thin out, as ranks from 0.
+        keep: The share of their samples that is kept.
+        mixed: The share of all remaining samples that is dealt at random.
+        num_clients: The number of clients.
+        seed: By default the run's.
+    """
+
+    def __init__(
+        self,
+        classes: list[int] | tuple[int, ...] = (0, 1, 2),
+        keep: float = 0.1,
+        mixed: float = 1.0,
+        *,
+        num_clients: int = 5,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(num_clients, seed)
+        require_share(keep=keep, mixed=mixed)
+        self.classes = classes
+        self.keep = keep
+        self.mixed = mixed
+
+    def assign(self, labels: NDArray, num_classes: int, rng: RandomState) -> NDArray:
+        require(
+            all(0 <= label < num_classes for label in self.classes),
+            f"data.partition.classes must be ranks from 0 to {num_classes - 1}, not {self.classes}",
+        )
+        kept = np.ones(len(labels), dtype=bool)
+        for label in sorted(set(self.classes)):
+            members = rng.permutation(np.flatnonzero(labels == label))
+            kept[members[round(self.keep * len(members)) :]] = False
+        shuffled = rng.permutation(np.flatnonzero(kept))
+        at_random, rest = np.split(shuffled, [round(self.mixed * len(shuffled))])
+        turns = np.arange(len(shuffled)) % self.num_clients
+        owners = np.full(len(labels), NOBODY)
+        owners[at_random] = turns[: len(at_random)]
+        owners[rest[np.argsort(labels[rest], kind="stable")]] = np.sort(turns[len(at_random) :])
+        return owners
+
+
+def _checked_alpha(alpha: float) -> float:
+    require(0 < alpha < math.inf, f"alpha must be a positive number, not {alpha}")
+    return alpha
+
+
+def _dirichlet(alpha: float, count: int, rng: RandomState) -> NDArray:
+    shares = rng.dirichlet([alpha] * count)
+    if np.isfinite(shares).all():
+        return shares
+    # At a tiny α every gamma draw underflows. The limit there is that one holder takes all.
+    return (np.arange(count) == rng.randint(count)).astype(np.float64)

@@ -1,0 +1,87 @@
+"""Sets of cached images, served in batches on the training device."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fl_lightning.data.augmentation import Augmentation
+from fl_lightning.data.cache import ImageCache
+from fl_lightning.runtime.transfer import to_device
+
+Batch = tuple[Tensor, Tensor]
+"""Images of shape (N, C, H, W) with values in [0, 1], and their labels."""
+
+
+@dataclass(frozen=True)
+class Feed:
+    """What all the sample sets of a run have in common."""
+
+    cache: ImageCache
+    labels: NDArray
+    num_classes: int
+    batch_size: int
+    augmentation: Augmentation
+    device: torch.device
+
+
+class Samples:
+    """Labelled images. Positions count from 0 within the set."""
+
+    def __init__(self, feed: Feed, rows: NDArray) -> None:
+        self._feed = feed
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @property
+    def labels(self) -> NDArray:
+        return self._feed.labels[self._rows]
+
+    @property
+    def class_counts(self) -> NDArray:
+        return np.bincount(self.labels, minlength=self._feed.num_classes)
+
+    @property
+    def batch_size(self) -> int:
+        return self._feed.batch_size
+
+    def subset(self, positions: Sequence[int] | NDArray | slice) -> "Samples":
+        if not isinstance(positions, slice):
+            positions = np.asarray(positions, dtype=np.int64)
+        return Samples(self._feed, self._rows[positions])
+
+    def batches(self, batch_size: int | None = None) -> Iterator[Batch]:
+        """Every sample once, in order, without augmentation."""
+        size = batch_size or self.batch_size
+        for start in range(0, len(self), size):
+            yield self._load(self._rows[start : start + size])
+
+    def training_batches(
+        self, rng: np.random.Generator, batch_size: int | None = None
+    ) -> Iterator[Batch]:
+        """Every sample once, shuffled and augmented."""
+        size = batch_size or self.batch_size
+        order = rng.permutation(self._rows)
+        # A last sample on its own has no batch statistics, so it joins the batch before it.
+        cuts = range(size, len(order) - (size > 1), size)
+        for rows in np.split(order, cuts) if len(order) else []:
+            images, labels = self._load(rows)
+            images = self._feed.augmentation(images, rng)
+            yield images.contiguous(memory_format=torch.channels_last), labels
+
+    def _load(self, rows: NDArray) -> Batch:
+        feed = self._feed
+        pixels = to_device(feed.cache.pixels[rows], feed.device)
+        images = pixels.float().div_(255).permute(0, 3, 1, 2)
+        return images, to_device(feed.labels[rows], feed.device)
+
+
+@dataclass(frozen=True)
+class ClientData:
+    train: Samples
+    validation: Samples

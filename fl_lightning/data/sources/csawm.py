@@ -1,0 +1,70 @@
+from pathlib import Path, PurePosixPath
+
+from fl_lightning.data.catalog import Catalog, Source
+from fl_lightning.data.delimited import read_rows
+from fl_lightning.data.sources.table import find_images
+from fl_lightning.errors import listing, require
+from fl_lightning.files import absolute
+
+GRADES = [str(grade) for grade in range(1, 9)]
+
+
+class CSAWM(Source):
+    """CSAW-M mammograms in their owners' layout, in eight grades of masking.
+
+    Args:
+        path: The folder that holds `labels` and `images`.
+        split_file: A table that gives the training images to clients, for the Natural partition.
+        client_column: Which of its columns to follow, such as Fold_0_Alpha_0.9_P_0.8.
+    """
+
+    def __init__(
+        self,
+        path: str | Path = "CSAW-M",
+        split_file: str | Path | None = None,
+        client_column: str | None = None,
+    ) -> None:
+        require(
+            (split_file is None) == (client_column is None),
+            "data.source.split_file and data.source.client_column must be given together",
+        )
+        self.path = absolute(path)
+        self.split_file = None if split_file is None else absolute(split_file)
+        self.client_column = client_column
+
+    def read(self) -> Catalog:
+        require(
+            (self.path / "labels").is_dir(),
+            f"data.source.path is not a CSAW-M folder, with labels/ in it: {self.path}. "
+            "Its owners give access at https://doi.org/10.17044/scilifelab.14687271",
+        )
+        images = self.path / "images" / "preprocessed"
+        if not images.is_dir():
+            images = self.path / "preprocessed"
+        require(images.is_dir(), f"{self.path} has neither images/preprocessed nor preprocessed")
+        files, labels, splits = [], [], []
+        for split in ("train", "test"):
+            table = self.path / "labels" / f"CSAW-M_{split}.csv"
+            rows = read_rows(table, ["Filename", "Label"])
+            problems = [
+                (row.line, f"the label {row.cells['Label']!r} is not from 1 to 8")
+                for row in rows
+                if row.cells["Label"] not in GRADES
+            ]
+            files += find_images(table, rows, "Filename", images / split, problems)
+            labels += [GRADES.index(row.cells["Label"]) for row in rows]
+            splits += [split] * len(rows)
+        names = [file.name for file in files]
+        return Catalog(files, labels, GRADES, names, splits, sites=self._sites(names, splits))
+
+    def _sites(self, names: list[str], splits: list[str]) -> list[str]:
+        if not (self.split_file and self.client_column):
+            return []
+        site_of = {
+            PurePosixPath(row.cells["Filename"]).name: row.cells[self.client_column]
+            for row in read_rows(self.split_file, ["Filename", self.client_column])
+        }
+        training = [name for name, split in zip(names, splits, strict=True) if split == "train"]
+        missing = [name for name in training if not site_of.get(name)]
+        require(not missing, f"{self.split_file} gives no client to {listing(missing)}")
+        return [site_of[name] for name in training] + [""] * (len(names) - len(training))

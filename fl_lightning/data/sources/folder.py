@@ -1,0 +1,59 @@
+from pathlib import Path
+
+from fl_lightning.data.catalog import SPLIT_SPELLINGS, Catalog, Source
+from fl_lightning.data.finding import files_under, is_image, visible_entries
+from fl_lightning.data.labels import Classes, rank_labels
+from fl_lightning.errors import listing, require
+from fl_lightning.files import absolute
+
+
+class ImageFolder(Source):
+    """Images in one folder per class, under `train`, `val` and `test` folders or without them.
+
+    Args:
+        path: The top folder.
+        classes: The class folders' names, from the lowest grade to the highest. Numbers need none.
+    """
+
+    def __init__(self, path: str | Path, classes: Classes | None = None) -> None:
+        self.path = absolute(path)
+        self.classes = classes
+
+    def read(self) -> Catalog:
+        require(self.path.is_dir(), f"data.source.path is not a folder: {self.path}")
+        parts = {
+            self.path / entry.name: SPLIT_SPELLINGS[entry.name.lower()]
+            for entry in visible_entries(self.path)
+            if entry.is_dir() and entry.name.lower() in SPLIT_SPELLINGS
+        } or {self.path: "train"}
+        files, names, labels, splits, skipped = [], [], [], [], []
+        prefix = len(self.path.parts)
+        for file in files_under(self.path):
+            steps = file.parts[prefix:]
+            top, inside = (steps[:0], steps) if self.path in parts else (steps[:1], steps[1:])
+            split = parts.get(self.path.joinpath(*top))
+            if split and len(inside) > 1 and is_image(file):
+                files.append(file)
+                names.append("/".join(steps))
+                labels.append(inside[0])
+                splits.append(split)
+            elif len(steps) > 1 or is_image(file):
+                skipped.append("/".join(steps))
+        require(
+            files,
+            f"no images in class folders under {self.path}: "
+            "expected <class>/<image> or train/<class>/<image>",
+        )
+        ranking = rank_labels(labels, self.classes)
+        notes = []
+        if skipped:
+            notes.append(f"Left out, as not images in a class folder: {listing(skipped, 3)}")
+        return Catalog(
+            files,
+            ranking.ranks,
+            ranking.classes,
+            names,
+            splits,
+            ordered=ranking.ordered,
+            notes=notes,
+        )

@@ -1,0 +1,162 @@
+"""One `fit`, as each worker lives it: set-up, the stages, then the test."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from fl_lightning.client import Client
+from fl_lightning.console import say
+from fl_lightning.data.prepared import PreparedData, TrainingData
+from fl_lightning.errors import require
+from fl_lightning.evaluation import evaluate
+from fl_lightning.experiment import Experiment
+from fl_lightning.files import writing
+from fl_lightning.hooks import Callback, Setup, Stage
+from fl_lightning.local import Site
+from fl_lightning.runtime.client_state import ClientStates
+from fl_lightning.runtime.dispatch import check_compatible, implementing, name_of
+from fl_lightning.runtime.hardware import device_name
+from fl_lightning.runtime.weights import GlobalWeights, make_resident, weights_sha256
+from fl_lightning.runtime.workers import Workers
+from fl_lightning.seeding import reseed
+from fl_lightning.selection import Selection, ValidationSelection, score_personal_models
+from fl_lightning.stage import StageRun
+from fl_lightning.tracking.folder import RunFolder
+from fl_lightning.tracking.mirror import Mirror, WandB
+from fl_lightning.tracking.results import Outcome, announce, publish
+
+
+@dataclass(frozen=True)
+class Run:
+    """Everything that a worker needs, and is sent."""
+
+    experiment: Experiment
+    model: Client
+    data: PreparedData
+    callbacks: Sequence[Callback]
+    folder: RunFolder
+    seed: int
+    rounds: int
+    local_epochs: int
+    clients_per_round: int | None
+    monitor: str
+    centralized: bool
+    allow_code_change: bool
+    wandb: WandB
+
+    def __call__(self, workers: Workers) -> dict[str, Any]:
+        data = self.data.for_training(workers.device, pooled=self.centralized)
+        stages = [self._stage_run(stage, data, workers) for stage in self._set_up(data, workers)]
+        main = stages[-1]
+        with ExitStack() as cleanup:
+            run_id = workers.on_main(lambda: self._claim(cleanup))
+            for stage in stages:
+                stage.resume()
+            results = workers.on_main(self.folder.read_results)
+            if results and main.finished and results["rounds"] == main.round:
+                main.restore_best()
+                if workers.is_main:
+                    say("This run is complete already")
+                    announce(results, self.folder)
+                return results
+            workers.on_main(lambda: self._begin(run_id, workers))
+            mirror = self._mirror(run_id, cleanup) if workers.is_main else None
+            for stage in stages:
+                stage.run(mirror, self.monitor)
+            outcome = self._test(main, data, workers)
+            return workers.on_main(lambda: publish(outcome, self.data, self.folder, mirror))
+
+    def _set_up(self, data: TrainingData, workers: Workers) -> list[Stage]:
+        make_resident(self.model, workers.device)
+        setup = Setup(
+            module=self.model,
+            clients=data.clients,
+            validation=data.validation,
+            num_classes=len(self.data.classes),
+            image_shape=self.data.cache.shape,
+            rounds=self.rounds,
+            clients_per_round=min(self.clients_per_round or len(data.clients), len(data.clients)),
+            callbacks=self.callbacks,
+            folder=self.folder.path,
+            device=workers.device,
+            seed=self.seed,
+        )
+        for callback in self.callbacks:
+            reseed(self.seed, "setup", name_of(callback))
+            callback.setup(setup)
+        require(
+            implementing(self.callbacks, "personalize") or not self.monitor.startswith("personal/"),
+            f"trainer.monitor is {self.monitor}, but no callback makes personal models",
+        )
+        main = Stage(
+            "main",
+            self.model,
+            self.rounds,
+            self.callbacks,
+            self.local_epochs,
+            self.clients_per_round,
+        )
+        return [*setup.stages, main]
+
+    def _stage_run(self, stage: Stage, data: TrainingData, workers: Workers) -> StageRun:
+        check_compatible(stage.callbacks)
+        make_resident(stage.module, workers.device)
+        folder = self.folder.stage(stage.name)
+        states = ClientStates(folder / "clients", workers.device)
+        site = Site(
+            stage, GlobalWeights(stage.module), states, workers, self.seed, self.centralized
+        )
+        is_main = stage.name == "main"
+        selection = ValidationSelection(site, data, self.monitor) if is_main else Selection()
+        header = {
+            "stage": stage.name,
+            "config": self.experiment.config,
+            "data_sha256": self.experiment.data_sha256,
+            "classes": self.data.classes,
+            "image_shape": list(self.data.cache.shape),
+        }
+        return StageRun(site, data.clients, selection, folder, header)
+
+    def _claim(self, cleanup: ExitStack) -> str:
+        cleanup.enter_context(self.folder.locked())
+        return self.folder.check(self.experiment, self.allow_code_change)
+
+    def _begin(self, run_id: str, workers: Workers) -> None:
+        # A run that is given more rounds is no longer finished.
+        with writing(self.folder.results):
+            self.folder.results.unlink(missing_ok=True)
+        self.folder.write_experiment(self.experiment, run_id)
+        self.folder.write_partition(self.data)
+        for line in self.data.summary():
+            say(line)
+        say(f"Workers: {workers.count} on {device_name(workers.device)}")
+        say(f"Run folder: {self.folder.path}")
+
+    def _mirror(self, run_id: str, cleanup: ExitStack) -> Mirror:
+        mirror = Mirror(self.wandb, self.folder.path, run_id, self.experiment.config)
+        cleanup.push(lambda error, *_: mirror.finish(failed=error is not None))
+        mirror.start()
+        return mirror
+
+    def _test(self, main: StageRun, data: TrainingData, workers: Workers) -> Outcome:
+        """The one place that reads the test split, once selection is over."""
+        rounds, stopped = main.round, main.stopped
+        last_weights = weights_sha256(self.model.state_dict())
+        main.restore_best()
+        test = self.data.samples("test", workers.device)
+        personal = {}
+        if implementing(self.callbacks, "personalize"):
+            personal = score_personal_models(main.site, data, main.round, {"test": test})
+        return Outcome(
+            rounds=rounds,
+            stopped_early=stopped and rounds < self.rounds,
+            best_round=main.round,
+            monitor=self.monitor,
+            weights_sha256=last_weights,
+            test=evaluate(self.model, test, workers),
+            personal=personal,
+            history=main.history,
+            device=device_name(workers.device),
+            workers=workers.count,
+        )

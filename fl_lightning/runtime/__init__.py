@@ -1,0 +1,1 @@
+"""Workers, summation, client state and checkpoints."""

@@ -1,0 +1,26 @@
+"""Finding the callbacks that implement a hook."""
+
+from collections.abc import Sequence
+
+from fl_lightning.errors import require
+from fl_lightning.hooks import Callback
+
+EXCLUSIVE_HOOKS = {"select": "choose the cohort", "aggregate": "replace the weighted sum"}
+
+
+def name_of(callback: Callback) -> str:
+    """The key of a callback's state in checkpoints."""
+    return type(callback).__name__
+
+
+def implementing(callbacks: Sequence[Callback], hook: str) -> list[Callback]:
+    default = getattr(Callback, hook)
+    return [callback for callback in callbacks if getattr(type(callback), hook) is not default]
+
+
+def check_compatible(callbacks: Sequence[Callback]) -> None:
+    names = [name_of(callback) for callback in callbacks]
+    require(len(set(names)) == len(names), f"two callbacks have the same class name: {names}")
+    for hook, job in EXCLUSIVE_HOOKS.items():
+        rivals = [name_of(callback) for callback in implementing(callbacks, hook)]
+        require(len(rivals) < 2, f"{' and '.join(rivals)} cannot be combined: each wants to {job}")

@@ -1,0 +1,77 @@
+"""The hardware settings of a run, and how a worker takes them on."""
+
+import logging
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from fl_lightning.errors import require
+from fl_lightning.runtime.cluster import available_cores
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """`devices` and `num_nodes` are None where they are left to the launcher or the machine."""
+
+    accelerator: str
+    devices: int | None
+    num_nodes: int | None
+    threads: int
+    precision: str
+    deterministic: bool
+
+    @property
+    def uses_cuda(self) -> bool:
+        available = self.accelerator != "cpu" and torch.cuda.is_available()
+        require(
+            available or self.accelerator in ("auto", "cpu"),
+            f"trainer.accelerator is {self.accelerator}, but PyTorch finds no CUDA device",
+        )
+        return available
+
+    def local_workers(self, useful: int) -> int:
+        """Unless told, one worker per GPU or per `threads` cores, while each has a client."""
+        if self.devices is not None:
+            return self.devices
+        fitting = torch.cuda.device_count() if self.uses_cuda else available_cores() // self.threads
+        return max(1, min(fitting, useful))
+
+    def device(self, local_rank: int) -> torch.device:
+        if self.uses_cuda:
+            return torch.device("cuda", local_rank % torch.cuda.device_count())
+        return torch.device("cpu")
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Set the process-wide switches that decide the bits, and put them back afterwards."""
+        fabric_log = logging.getLogger("lightning.fabric.utilities.rank_zero")
+        trainer_log = logging.getLogger("lightning.pytorch.utilities.rank_zero")
+        levels = fabric_log.level, trainer_log.level
+        threads = torch.get_num_threads()
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        benchmark = torch.backends.cudnn.benchmark
+        fabric_log.setLevel(logging.WARNING)
+        trainer_log.setLevel(logging.WARNING)
+        torch.set_num_threads(self.threads)
+        if self.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
+            torch.backends.cudnn.benchmark = False
+        try:
+            yield
+        finally:
+            fabric_log.setLevel(levels[0])
+            trainer_log.setLevel(levels[1])
+            torch.set_num_threads(threads)
+            torch.use_deterministic_algorithms(deterministic)
+            torch.backends.cudnn.benchmark = benchmark
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"cpu ({platform.machine()}, {torch.backends.cpu.get_cpu_capability()})"

@@ -1,0 +1,79 @@
+"""Combining the cohort's updates, with the same bits however they were dealt to workers.
+
+Floating-point addition depends on its order, and integer addition does not. So each weighted
+update is rounded to fixed point, and added to a running int64 sum.
+"""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from fl_lightning.errors import RunError
+from fl_lightning.runtime.workers import Workers
+
+SCALE = 2.0**40
+RANGE = 2.0**62 / SCALE
+
+
+def buffer_weights(weights: Mapping[int, float]) -> dict[int, float]:
+    """Running statistics need a true average, whatever a method does to parameters."""
+    positive = {client: max(weight, 0.0) for client, weight in weights.items()}
+    total = math.fsum(positive.values())
+    return {
+        client: weight / total if total else 1 / len(weights) for client, weight in positive.items()
+    }
+
+
+class UpdateSum:
+    """One worker's part of a round's weighted sum of parameter and buffer changes."""
+
+    def __init__(
+        self, weights: Mapping[int, float], parameters: int, buffers: int, device: torch.device
+    ) -> None:
+        self._weights = weights
+        self._buffer_weights = buffer_weights(weights)
+        self._sizes = [parameters, buffers]
+        self._total = torch.zeros(parameters + buffers, dtype=torch.int64, device=device)
+
+    def add(self, client: int, parameter_change: Tensor, buffer_change: Tensor) -> float:
+        """Returns the most that this client adds to any coordinate, for `check_range`."""
+        peaks = []
+        changes = (parameter_change, buffer_change)
+        weights = (self._weights[client], self._buffer_weights[client])
+        for total, change, weight in zip(
+            self._total.split(self._sizes), changes, weights, strict=True
+        ):
+            if change.numel():
+                scaled = change * (weight * SCALE)
+                peaks += [extreme.abs().double() for extreme in scaled.aminmax()]
+                total += scaled.round_().long()
+        return torch.stack(peaks).max().item() / SCALE
+
+    def reduce(self, workers: Workers) -> tuple[Tensor, Tensor]:
+        parameters, buffers = workers.sum(self._total).split(self._sizes)
+        return parameters.float().div_(SCALE), buffers.double().div_(SCALE)
+
+
+def check_range(round: int, peaks: Mapping[int, float]) -> None:
+    if sum(peaks.values()) < RANGE:
+        return
+    not_finite = [client for client, peak in peaks.items() if not math.isfinite(peak)]
+    client = not_finite[0] if not_finite else max(peaks, key=peaks.__getitem__)
+    fault = "is not finite" if not_finite else f"is too large to sum ({peaks[client]:.1e})"
+    raise RunError(
+        f"training diverged in round {round}: the update of client {client} {fault}. "
+        "Try a lower learning rate"
+    )
+
+
+def exchange(
+    own: Mapping[int, Tensor], cohort: list[int], like: Tensor, workers: Workers
+) -> dict[int, Tensor]:
+    """Give every worker all the cohort's flat updates. Adding zero to their bits is exact."""
+    rows = like.new_zeros(len(cohort), len(like))
+    for row, client in zip(rows, cohort, strict=True):
+        if client in own:
+            row.copy_(own[client])
+    return dict(zip(cohort, workers.sum(rows.view(torch.int32)).view(like.dtype), strict=True))

@@ -1,0 +1,131 @@
+"""The global weights, beside the one resident module that trains every client on a worker."""
+
+import hashlib
+import textwrap
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from fl_lightning.errors import InputError, require
+
+Tensors = dict[str, Tensor]
+
+
+class GlobalWeights:
+    """Parameters lie in one flat tensor, laid out as in the module, so that arithmetic is one op.
+
+    Attributes:
+        parameters: Views of the flat tensor, by name.
+        buffers: The module's persistent buffers, by name.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self._live: Tensors = dict(module.named_parameters())
+        self._trainable = [tensor.requires_grad for tensor in self._live.values()]
+        require(any(self._trainable), f"{type(module).__name__} has no parameter to train")
+        device = next(iter(self._live.values())).device
+        self.flat = torch.empty(sum(t.numel() for t in self._live.values()), device=device)
+        self.parameters = self.unflatten(self.flat)
+        persistent = module.state_dict().keys()
+        self.buffers = {
+            name: buffer.clone() for name, buffer in module.named_buffers() if name in persistent
+        }
+        # Layers may replace a buffer instead of changing it, so it is looked up each time.
+        self._buffer_homes = [
+            (module.get_submodule(parent), attribute)
+            for parent, _, attribute in (name.rpartition(".") for name in self.buffers)
+        ]
+        self.named = self.parameters | self.buffers
+        self.take_from_module()
+
+    @torch.no_grad()
+    def take_from_module(self) -> None:
+        torch._foreach_copy_(list(self.named.values()), self._module_tensors())
+
+    @torch.no_grad()
+    def reset_module(self) -> None:
+        """Leave nothing in the module of the client that had it before."""
+        torch._foreach_copy_(self._module_tensors(), list(self.named.values()))
+        self.freeze(())
+
+    def freeze(self, prefixes: tuple[str, ...]) -> bool:
+        """Clear gradients and freeze these parameters alone. Says whether any is left to train."""
+        for (name, tensor), trainable in zip(self._live.items(), self._trainable, strict=True):
+            tensor.grad = None
+            tensor.requires_grad_(trainable and not name.startswith(prefixes))
+        return any(tensor.requires_grad for tensor in self._live.values())
+
+    @torch.no_grad()
+    def parameter_change(self) -> Tensor:
+        change = torch.empty_like(self.flat)
+        torch._foreach_copy_(list(self.unflatten(change).values()), list(self._live.values()))
+        return change.sub_(self.flat)
+
+    def buffer_change(self) -> Tensor:
+        """In float64, so that rounding cannot take a variance that has shrunk below zero."""
+        now, before = self._joined(self._module_buffers()), self._joined([*self.buffers.values()])
+        # A constant mask may hold infinities, whose difference would be NaN.
+        return torch.where(now == before, 0, now - before)
+
+    def apply(self, parameter_change: Tensor, buffer_change: Tensor) -> None:
+        self.flat += parameter_change
+        sizes = [buffer.numel() for buffer in self.buffers.values()]
+        for buffer, change in zip(self.buffers.values(), buffer_change.split(sizes), strict=True):
+            value = buffer + change.view(buffer.shape).double()
+            buffer.copy_(value if buffer.is_floating_point() else value.round())
+        self.reset_module()
+
+    def unflatten(self, flat: Tensor) -> Tensors:
+        parts = flat.split([tensor.numel() for tensor in self._live.values()])
+        return {
+            name: part.as_strided(tensor.shape, tensor.stride())
+            for (name, tensor), part in zip(self._live.items(), parts, strict=True)
+        }
+
+    @torch.no_grad()
+    def flatten(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        """The reverse of `unflatten`. A parameter that is left out counts as zero."""
+        flat = torch.zeros_like(self.flat)
+        views = self.unflatten(flat)
+        unknown = [name for name in tensors if name not in views]
+        require(not unknown, f"an update names {unknown}, which are not parameters of the module")
+        for name, tensor in tensors.items():
+            views[name].copy_(tensor)
+        return flat
+
+    def _module_buffers(self) -> list[Tensor]:
+        return [getattr(parent, attribute) for parent, attribute in self._buffer_homes]
+
+    def _module_tensors(self) -> list[Tensor]:
+        return [*self._live.values(), *self._module_buffers()]
+
+    def _joined(self, tensors: list[Tensor]) -> Tensor:
+        return torch.cat([tensor.double().flatten() for tensor in (self.flat[:0], *tensors)])
+
+
+def make_resident(module: nn.Module, device: torch.device) -> None:
+    module.to(device)
+    for parameter in module.parameters():
+        layout = torch.channels_last if parameter.dim() == 4 else torch.contiguous_format
+        parameter.data = parameter.data.to(torch.float32).clone(memory_format=layout)
+
+
+def load_state(module: nn.Module, state: Mapping[str, Tensor]) -> None:
+    try:
+        module.load_state_dict(state)
+    except RuntimeError as error:
+        cause = textwrap.shorten(str(error), 300)
+        raise InputError(f"the model does not fit the checkpoint: {cause}") from error
+
+
+def weights_sha256(state: Mapping[str, Tensor]) -> str:
+    """The hash of a model's backbone and head, without callbacks' additions."""
+    digest = hashlib.sha256()
+    for name in sorted(state):
+        if name.startswith(("backbone.", "head.")):
+            tensor = state[name].detach().cpu().contiguous()
+            digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+            digest.update(tensor.flatten().view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()

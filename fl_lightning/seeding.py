@@ -1,0 +1,27 @@
+"""Random streams named by their purpose, so that no draw depends on what ran before it."""
+
+import hashlib
+import random
+
+import numpy as np
+import torch
+
+
+def derive_seed(*key: int | str) -> int:
+    text = "\0".join(str(part) for part in key)
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) >> 1
+
+
+def generator(*key: int | str) -> np.random.Generator:
+    return np.random.default_rng(derive_seed(*key))
+
+
+def reseed(*key: int | str) -> None:
+    """Reset the global generators, which layers such as dropout and users' code draw from."""
+    seed = derive_seed(*key)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    # torch.manual_seed would also queue a call for every accelerator that is not in use.
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)

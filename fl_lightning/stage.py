@@ -1,0 +1,148 @@
+"""Taking one stage from its last checkpoint to its last round."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lightning.fabric.utilities import move_data_to_device
+
+from fl_lightning.console import say
+from fl_lightning.data.samples import ClientData
+from fl_lightning.errors import require
+from fl_lightning.federation import FederatedRound
+from fl_lightning.local import Site
+from fl_lightning.runtime.checkpoints import Checkpoint, Checkpoints, load_checkpoint
+from fl_lightning.runtime.dispatch import name_of
+from fl_lightning.runtime.hardware import device_name
+from fl_lightning.runtime.storage import require_storable
+from fl_lightning.runtime.transfer import to_host
+from fl_lightning.runtime.weights import load_state
+from fl_lightning.selection import Selection
+from fl_lightning.tracking.history import History
+from fl_lightning.tracking.mirror import Mirror
+from fl_lightning.tracking.progress import RoundProgress
+
+
+class StageRun:
+    """Every worker calls these methods together; the main one alone touches the stage's files.
+
+    Args:
+        header: What each checkpoint is to say about the run.
+    """
+
+    def __init__(
+        self,
+        site: Site,
+        clients: Mapping[int, ClientData],
+        selection: Selection,
+        folder: Path,
+        header: Mapping[str, Any],
+    ) -> None:
+        self.site, self.selection = site, selection
+        self.history = History(folder)
+        self.round, self.stopped = 0, False
+        self._clients, self._header = clients, header
+        self._checkpoints = Checkpoints(folder, site.states)
+        self._best_client_state: dict[str, dict[int, int]] = {}
+
+    @property
+    def finished(self) -> bool:
+        return self.stopped or self.round >= self.site.stage.rounds
+
+    def resume(self) -> None:
+        weights = self.site.weights
+        if checkpoint := self.site.workers.on_main(self._recover):
+            self._restore(checkpoint)
+        else:
+            # A user's own module may have been built from other random numbers on each node.
+            self.site.workers.copy_from_main([weights.flat, *weights.buffers.values()])
+            weights.reset_module()
+
+    def run(self, mirror: Mirror | None, monitor: str) -> None:
+        stage, workers = self.site.stage, self.site.workers
+        with ExitStack() as stack:
+            progress = RoundProgress(stage.name, self.round, stage.rounds, monitor)
+            if mirror:
+                mirror.follow(stage.name, self.history)
+                if self.round and not self.finished:
+                    say(f"Resuming the {stage.name} stage after round {self.round}")
+                if not self.finished:
+                    stack.enter_context(progress)
+            while not self.finished:
+                round = FederatedRound(self.site, self._clients, self.round + 1)
+                round.run(self.selection)
+                self.round, self.stopped = round.number, round.stopped
+                workers.on_main(partial(self._commit, round.metrics))
+                if mirror:
+                    mirror.log(stage.name, round.metrics)
+                    progress.show(round.metrics)
+
+    def restore_best(self) -> None:
+        if self.selection.best_round != self.round:
+            self._restore(
+                self.site.workers.on_main(lambda: load_checkpoint(self._checkpoints.best))
+            )
+
+    def _recover(self) -> Checkpoint | None:
+        last, best = self._checkpoints.last, self._checkpoints.best
+        require(
+            last.exists() or not best.exists(),
+            f"{last} is missing, so the run cannot go on. Choose another trainer.run_dir",
+        )
+        checkpoint = load_checkpoint(last) if last.exists() else None
+        done = checkpoint["round"] if checkpoint else 0
+        require(
+            done <= self.site.stage.rounds,
+            f"{last.parent} has already run {done} rounds, but trainer.rounds is "
+            f"{self.site.stage.rounds}. Choose another trainer.run_dir",
+        )
+        here = device_name(self.site.workers.device)
+        if checkpoint and checkpoint["device"] != here and done < self.site.stage.rounds:
+            say(f"The run moves from {checkpoint['device']} to {here}, which changes its bits")
+        self._checkpoints.recover(checkpoint)
+        self.history.keep(done)
+        return checkpoint
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        site = self.site
+        load_state(site.module, checkpoint["state_dict"])
+        site.weights.take_from_module()
+        for callback in site.stage.callbacks:
+            state = checkpoint["callbacks"][name_of(callback)]
+            callback.load_state_dict(move_data_to_device(state, site.workers.device))
+        site.states.manifest = deepcopy(checkpoint["client_state"])
+        self.round, self.stopped = checkpoint["round"], checkpoint["stopped"]
+        best = checkpoint["best"]
+        self.selection.best_round, self.selection.best_value = best["round"], best["value"]
+        self._best_client_state = best["client_state"]
+
+    def _commit(self, row: dict[str, Any]) -> None:
+        site, selection = self.site, self.selection
+        callbacks = {name_of(callback): callback.state_dict() for callback in site.stage.callbacks}
+        for name, state in callbacks.items():
+            require_storable(state, f"{name}.state_dict()")
+        if selection.best_round == self.round:
+            self._best_client_state = deepcopy(site.states.manifest)
+        # The row goes first: one too many is dropped on resuming, but a missing one would be lost.
+        self.history.append(row)
+        self._checkpoints.commit(
+            {
+                **self._header,
+                "device": device_name(site.workers.device),
+                "round": self.round,
+                "stopped": self.stopped,
+                "state_dict": {
+                    name: value.cpu() for name, value in site.module.state_dict().items()
+                },
+                "callbacks": to_host(callbacks),
+                "client_state": site.states.manifest,
+                "best": {
+                    "round": selection.best_round,
+                    "value": selection.best_value,
+                    "client_state": self._best_client_state,
+                },
+            }
+        )

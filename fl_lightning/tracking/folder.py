@@ -1,0 +1,126 @@
+"""The run folder: who may write to it, and which experiment it holds."""
+
+import json
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from fl_lightning.data.prepared import PreparedData
+from fl_lightning.errors import InputError, listing, require
+from fl_lightning.experiment import Experiment
+from fl_lightning.files import read_text, write_text, writing
+from fl_lightning.runtime.checkpoints import FORMAT_VERSION, require_known_format
+from fl_lightning.tracking.figures import plot_partition
+from fl_lightning.tracking.history import to_json
+from fl_lightning.tracking.tables import partition_table, write_csv
+
+PROGRESS = ("last.ckpt", "best.ckpt", "results.json", "stages/*/last.ckpt")
+OTHER_OUTPUT = ("config.yaml", "metrics.jsonl", "predictions.csv", "clients", "stages")
+ELSEWHERE = "Choose another trainer.run_dir"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        require(path.is_dir() or not path.exists(), f"trainer.run_dir is not a folder: {path}")
+        self.path = path
+        self.results = path / "results.json"
+        self._record = path / "run.json"
+
+    def stage(self, name: str) -> Path:
+        return self.path if name == "main" else self.path / "stages" / name
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system releases the lock when its holder dies, however that happens."""
+        lock = FileLock(self.path / ".lock")
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire(blocking=False)
+            except Timeout:
+                raise InputError(f"another process is running in {self.path}") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def check(self, experiment: Experiment, allow_code_change: bool) -> str:
+        """Refuse a folder that holds anything else. Returns the run's id."""
+        stored, run_id = self._stored()
+        if stored is None:
+            return run_id
+        differences = experiment.differences(stored)
+        # A run that never finished a round, perhaps for lack of memory, has nothing to lose.
+        if not self._existing(PROGRESS):
+            return _new_id() if differences else run_id
+        self._refuse(differences)
+        edited = experiment.edited_classes(stored)
+        require(
+            allow_code_change or not edited,
+            f"the code of {edited} has changed since the run in {self.path} began. "
+            "To go on with it all the same, set trainer.allow_code_change=true",
+        )
+        return run_id
+
+    def check_partition(self, experiment: Experiment) -> None:
+        stored, _ = self._stored()
+        if stored is not None:
+            self._refuse(experiment.differences(stored, ("data.", "seed_everything")))
+
+    def write_experiment(self, experiment: Experiment, run_id: str) -> None:
+        record = {"format_version": FORMAT_VERSION, "id": run_id} | asdict(experiment)
+        write_text(self._record, json.dumps(record, indent=2) + "\n")
+        text = yaml.safe_dump(experiment.config, sort_keys=False, allow_unicode=True)
+        write_text(self.path / "config.yaml", text)
+
+    def write_partition(self, data: PreparedData) -> None:
+        counts, names = data.class_counts("train", "val"), data.layout.client_names
+        write_csv(self.path / "partition.csv", partition_table(counts, names))
+        plot_partition(self.path / "partition.png", counts, names, data.classes)
+
+    def write_results(self, results: dict[str, Any]) -> None:
+        write_text(self.results, to_json({"format_version": FORMAT_VERSION} | results, 2) + "\n")
+
+    def read_results(self) -> dict[str, Any] | None:
+        return _read_json(self.results) if self.results.exists() else None
+
+    def _stored(self) -> tuple[Experiment | None, str]:
+        if not self._record.exists():
+            foreign = self._existing((*PROGRESS, *OTHER_OUTPUT))
+            require(
+                not foreign,
+                f"{self.path} is no run folder, and a run would overwrite its {listing(foreign)}. "
+                + ELSEWHERE,
+            )
+            return None, _new_id()
+        record = _read_json(self._record)
+        return Experiment(record["config"], record["data_sha256"], record["code"]), record["id"]
+
+    def _refuse(self, differences: list[str]) -> None:
+        require(
+            not differences,
+            f"{self.path} holds a different experiment: {listing(differences, 12, '; ')}. "
+            + ELSEWHERE,
+        )
+
+    def _existing(self, patterns: tuple[str, ...]) -> list[str]:
+        return [path.name for pattern in patterns for path in self.path.glob(pattern)]
+
+
+def _new_id() -> str:
+    return uuid.uuid4().hex[:12]
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path} is damaged: {error}") from error
+    require_known_format(content, path)
+    return content

@@ -1,0 +1,77 @@
+"""The tables that a run writes and prints."""
+
+import csv
+import io
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from fl_lightning.data.labels import NUMBER
+from fl_lightning.evaluation import Evaluation
+from fl_lightning.files import write_text
+from fl_lightning.scores import SCORES
+
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+Table = list[dict[str, Any]]
+
+
+def write_csv(path: Path, table: Table) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(_inert, table[0]))
+    writer.writerows(map(_inert, row.values()) for row in table)
+    write_text(path, text.getvalue())
+
+
+def partition_table(counts: NDArray, client_names: Sequence[str]) -> Table:
+    return [
+        {"client": name} | {f"n{label}": count for label, count in enumerate(row)}
+        for name, row in zip(client_names, counts.tolist(), strict=True)
+    ]
+
+
+def prediction_table(
+    evaluation: Evaluation, names: Iterable[str], classes: Sequence[str], labelled: bool
+) -> Table:
+    """Labels and predictions are in the user's own terms."""
+    columns = names, evaluation.labels, evaluation.predictions, evaluation.probabilities.tolist()
+    return [
+        {"image": name}
+        | ({"label": classes[label]} if labelled else {})
+        | {"prediction": classes[prediction]}
+        | {f"p_{of}": float(f"{p:.8g}") for of, p in zip(classes, probabilities, strict=True)}
+        for name, label, prediction, probabilities in zip(*columns, strict=True)
+    ]
+
+
+def aligned(rows: Sequence[Sequence[object]]) -> str:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True))
+        for row in cells
+    )
+
+
+def score_lines(report: Mapping[str, Any]) -> str:
+    lines = [f"  {name:<19}{number(report[name])}" for name in SCORES]
+    if "per_class_recall" in report:
+        lines.append(
+            f"  {'per_class_recall':<19}{' '.join(map(number, report['per_class_recall']))}"
+        )
+    return "\n".join(lines)
+
+
+def number(value: float | None) -> str:
+    return "n/a" if value is None or math.isnan(value) else f"{value:.3f}"
+
+
+def _inert(cell: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    if isinstance(cell, str) and cell.startswith(FORMULA_STARTS) and not NUMBER.fullmatch(cell):
+        return f"'{cell}"
+    return cell

@@ -1,0 +1,311 @@
+"""The Python entry point, whose arguments are also the command line's `--trainer.*` options."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+from fl_lightning import inference
+from fl_lightning.client import Client
+from fl_lightning.console import say
+from fl_lightning.data.module import FederatedData, prepare
+from fl_lightning.data.prepared import PreparedData
+from fl_lightning.errors import listing, require, require_at_least
+from fl_lightning.experiment import Experiment, default_folder, describe_run, hash_user_code
+from fl_lightning.files import absolute
+from fl_lightning.hooks import Callback
+from fl_lightning.methods import arrange
+from fl_lightning.models.optimizers import trial_optimizer
+from fl_lightning.run import Run
+from fl_lightning.runtime.checkpoints import Checkpoint
+from fl_lightning.runtime.cluster import find_placement
+from fl_lightning.runtime.hardware import Hardware
+from fl_lightning.runtime.launch import launch
+from fl_lightning.runtime.workers import Workers
+from fl_lightning.scores import NEED_ORDER
+from fl_lightning.selection import parse_monitor
+from fl_lightning.tracking.folder import RunFolder
+from fl_lightning.tracking.mirror import WandB
+from fl_lightning.tracking.tables import Table, aligned, partition_table, score_lines, write_csv
+
+PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
+ACCELERATORS = ("auto", "cpu", "cuda", "gpu")
+
+
+class FederatedTrainer:
+    """Trains different clients at the same time on different workers, round after round.
+
+    Args:
+        rounds: How many rounds to run. Raising it continues a run.
+        local_epochs: A client's passes over its data in each round.
+        clients_per_round: The size of the cohort. By default all clients.
+        callbacks: The methods. FedAvg is always the first.
+        monitor: The score that selects the best round, such as val/balanced_accuracy.
+        centralized: Train the baseline: all clients' data pooled, under one lasting optimiser.
+        run_dir: The run folder. By default one under runs/, named after the settings.
+        accelerator: By default CUDA, where there is a GPU.
+        devices: Workers per node. By default one per GPU, or else as many as the cores allow.
+            With more workers than GPUs, they share them.
+        num_nodes: By default what srun or torchrun says.
+        threads: CPU threads per worker. Unlike the number of workers, this changes the bits.
+        precision: Of the forward and backward passes. Weights are always float32.
+        deterministic: Use deterministic kernels, which the same bits need on CUDA.
+        allow_code_change: Resume although your own classes have been edited.
+        wandb: Weights & Biases.
+
+    Attributes:
+        folder: The run folder of the last `fit` or `partition`.
+    """
+
+    def __init__(
+        self,
+        rounds: int = 20,
+        local_epochs: int = 1,
+        clients_per_round: int | None = None,
+        callbacks: list[Callback] | None = None,
+        monitor: str = "val/auoc",
+        centralized: bool = False,
+        run_dir: str | Path | None = None,
+        accelerator: Literal["auto", "cpu", "cuda", "gpu"] = "auto",
+        devices: int | Literal["auto"] = "auto",
+        num_nodes: int | None = None,
+        threads: int = 1,
+        precision: Literal["32-true", "bf16-mixed", "16-mixed"] = "32-true",
+        deterministic: bool = False,
+        allow_code_change: bool = False,
+        wandb: WandB = WandB(),  # noqa: B008  # Copied below. As a type, it gives --trainer.wandb.*.
+    ) -> None:
+        require(
+            devices == "auto" or isinstance(devices, int),
+            f"devices must be a number of workers or auto, not {devices}. "
+            "Choose GPUs with CUDA_VISIBLE_DEVICES",
+        )
+        require_at_least(
+            1,
+            rounds=rounds,
+            local_epochs=local_epochs,
+            clients_per_round=clients_per_round,
+            devices=None if devices == "auto" else devices,
+            num_nodes=num_nodes,
+            threads=threads,
+        )
+        require(precision in PRECISIONS, f"precision must be one of {PRECISIONS}, not {precision}")
+        require(accelerator in ACCELERATORS, f"accelerator must be one of {ACCELERATORS}")
+        self.rounds = rounds
+        self.local_epochs = local_epochs
+        self.clients_per_round = clients_per_round
+        self.callbacks = arrange(callbacks or [])
+        self.monitor = parse_monitor(monitor)
+        self.centralized = centralized
+        self.run_dir = None if run_dir is None else absolute(run_dir)
+        self.accelerator = accelerator
+        self.devices = devices
+        self.num_nodes = num_nodes
+        self.threads = threads
+        self.precision = precision
+        self.deterministic = deterministic
+        self.allow_code_change = allow_code_change
+        self.wandb = replace(wandb)
+        self.folder = self.run_dir
+
+    def fit(
+        self, model: Client, datamodule: FederatedData, seed: int | None = None
+    ) -> dict[str, Any]:
+        """Train, select the best round on validation, and test it. The same call resumes.
+
+        Args:
+            model: Holds the selected round's weights afterwards.
+            datamodule: The images and their partition.
+            seed: By default what `lightning.seed_everything` was given, or else 0.
+
+        Returns:
+            The content of `results.json`.
+        """
+        seed, hardware = _resolved(seed), self._hardware()
+        placement = find_placement(hardware.devices, hardware.num_nodes)
+        hardware.device(0)
+        data, experiment, folder = self._prepare(model, datamodule, seed)
+        self._check(model, data)
+        folder.check(experiment, self.allow_code_change)
+        run = Run(
+            experiment=experiment,
+            model=model,
+            data=data,
+            callbacks=self.callbacks,
+            folder=folder,
+            seed=seed,
+            rounds=self.rounds,
+            local_epochs=self.local_epochs,
+            clients_per_round=self.clients_per_round,
+            monitor=self.monitor,
+            centralized=self.centralized,
+            allow_code_change=self.allow_code_change,
+            wandb=self.wandb,
+        )
+        cohort = 1 if self.centralized else self.clients_per_round or len(data.layout.client_names)
+        with hardware.applied():
+            resuming = (folder.path / "last.ckpt").exists()
+            model.build(data.cache.shape, len(data.classes), seed, pretrained=not resuming)
+            return launch(run, hardware, placement, cohort, folder.path)
+
+    def validate(
+        self,
+        model: Client | None = None,
+        datamodule: FederatedData | None = None,
+        ckpt_path: str | Path | None = None,
+        seed: int | None = None,
+    ) -> dict[str, Any]:
+        """Score a checkpoint on the validation split.
+
+        Args:
+            model: By default the checkpoint's own.
+            datamodule: By default the checkpoint's own.
+            ckpt_path: A checkpoint or a run folder. By default this run's best.ckpt.
+            seed: Draws the split. By default the checkpoint's own.
+        """
+        return self._score("val", model, datamodule, ckpt_path, seed)
+
+    def test(
+        self,
+        model: Client | None = None,
+        datamodule: FederatedData | None = None,
+        ckpt_path: str | Path | None = None,
+    ) -> dict[str, Any]:
+        """Score a checkpoint on the test split.
+
+        Args:
+            model: By default the checkpoint's own.
+            datamodule: By default the checkpoint's own.
+            ckpt_path: A checkpoint or a run folder. By default this run's best.ckpt.
+        """
+        return self._score("test", model, datamodule, ckpt_path, None)
+
+    def predict(
+        self,
+        images: str | Path,
+        ckpt_path: str | Path | None = None,
+        output: str | Path | None = None,
+        image_column: str = "image",
+        root: str | Path | None = None,
+        overwrite: bool = False,
+        model: Client | None = None,
+    ) -> Table:
+        """Grade new images with a checkpoint.
+
+        Args:
+            images: A folder, a table that lists images, or one image.
+            ckpt_path: A checkpoint or a run folder. By default this run's best.ckpt.
+            output: The CSV file to write.
+            image_column: The table's column of paths.
+            root: The folder that the table's images are under. By default the table's.
+            overwrite: Replace `output` if it exists.
+            model: By default the checkpoint's own.
+
+        Returns:
+            For each image, its name, its prediction and the classes' probabilities.
+        """
+        target = None if output is None else absolute(output)
+        require(
+            overwrite or target is None or not target.exists(),
+            f"{target} exists: choose another output, or set overwrite=true",
+        )
+        checkpoint = self._checkpoint(ckpt_path, None, None)
+        under = None if root is None else absolute(root)
+        with self._hardware().applied():
+            table = inference.predict(
+                checkpoint, model, absolute(images), image_column, under, self._one_worker()
+            )
+        if target:
+            write_csv(target, table)
+            say(f"Predictions for {len(table):,} images are in {target}")
+        return table
+
+    def partition(self, model: Client, datamodule: FederatedData, seed: int | None = None) -> Table:
+        """Deal the images to clients, and show the result as a table and a bubble plot.
+
+        Args:
+            model: Only names the default run folder.
+            datamodule: The images and their partition.
+            seed: By default what `lightning.seed_everything` was given, or else 0.
+
+        Returns:
+            The rows of `partition.csv`.
+        """
+        data, experiment, folder = self._prepare(model, datamodule, _resolved(seed))
+        with folder.locked():
+            folder.check_partition(experiment)
+            folder.write_partition(data)
+        table = partition_table(data.class_counts("train", "val"), data.layout.client_names)
+        say("\n".join(data.summary()))
+        say(aligned([list(table[0]), *(list(row.values()) for row in table)]))
+        say(f"partition.csv and partition.png are in {folder.path}")
+        return table
+
+    def _prepare(
+        self, model: Client, datamodule: FederatedData, seed: int
+    ) -> tuple[PreparedData, Experiment, RunFolder]:
+        config = describe_run(self, model, datamodule, seed)
+        self.folder = self.run_dir or default_folder(config)
+        folder = RunFolder(self.folder)
+        data = prepare(datamodule, seed)
+        parts = datamodule.source, datamodule.partition, datamodule.augmentation
+        code = hash_user_code(model, parts, self.callbacks, trial_optimizer(model.optimizer))
+        return data, Experiment(config, data.sha256, code), folder
+
+    def _check(self, model: Client, data: PreparedData) -> None:
+        count = len(data.layout.client_names)
+        require(
+            self.centralized or (self.clients_per_round or 0) <= count,
+            f"trainer.clients_per_round is {self.clients_per_round}, but there are {count} clients",
+        )
+        require(
+            data.catalog.ordered
+            or not (model.head.ordinal or self.monitor.partition("/")[2] in NEED_ORDER),
+            f"the order of the classes {listing(data.classes, 10)} is unknown: list them from "
+            "lowest to highest in data.source.classes or, if they have no order, set "
+            "model.head=CrossEntropy and trainer.monitor=val/balanced_accuracy",
+        )
+
+    def _score(
+        self,
+        split: str,
+        model: Client | None,
+        datamodule: FederatedData | None,
+        ckpt_path: str | Path | None,
+        seed: int | None,
+    ) -> dict[str, Any]:
+        checkpoint = self._checkpoint(ckpt_path, model, datamodule)
+        with self._hardware().applied():
+            report = inference.score(checkpoint, model, datamodule, split, seed, self._one_worker())
+        name = "Test" if split == "test" else "Validation"
+        say(f"{name} scores of round {checkpoint['round']}:\n{score_lines(report)}")
+        return report
+
+    def _checkpoint(
+        self, path: str | Path | None, model: Client | None, datamodule: FederatedData | None
+    ) -> Checkpoint:
+        path = path or self.folder
+        if path is None and model is not None and datamodule is not None:
+            path = default_folder(describe_run(self, model, datamodule, _resolved(None)))
+        require(path is not None, "give ckpt_path: a checkpoint, or a run folder")
+        return inference.load_model_checkpoint(absolute(str(path)))
+
+    def _hardware(self) -> Hardware:
+        devices = None if self.devices == "auto" else self.devices
+        return Hardware(
+            self.accelerator,
+            devices,
+            self.num_nodes,
+            self.threads,
+            self.precision,
+            self.deterministic,
+        )
+
+    def _one_worker(self) -> Workers:
+        return Workers(self._hardware().device(0), self.precision)
+
+
+def _resolved(seed: int | None) -> int:
+    seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
+    require(0 <= seed < 2**32, f"the seed must be from 0 to 2**32 - 1, not {seed}")
+    return seed
