@@ -87,7 +87,7 @@ class Visit(Local):
         return self._generators[purpose]
 
     def log(self, name: str, value: Tensor | float, count: int = 1) -> None:
-        value = value.detach() if isinstance(value, Tensor) else value
+        value = value.detach().clone() if isinstance(value, Tensor) else value
         self._logged.setdefault(name, []).append((value, count))
 
     def load_state(self, owner: Callback) -> Any:

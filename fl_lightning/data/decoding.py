@@ -48,7 +48,8 @@ def decode_array(pixels: NDArray, shape: Shape) -> NDArray:
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
-        with Image.open(path, formats=FORMATS) as image:
+        # Given a name, Pillow maps a raw TIFF into memory, and scrambles it if it is rotated.
+        with path.open("rb") as file, Image.open(file, formats=FORMATS) as image:
             yield image
     except Image.UnidentifiedImageError as error:
         raise InputError(f"{path} is in none of the formats {', '.join(FORMATS)}") from error

@@ -27,7 +27,9 @@ class Backbone(Configurable, nn.Module):
 
 
 class SmallNet(Backbone):
-    """Four 3×3 convolutions with batch normalisation, then average pooling. Quick on a CPU.
+    """Four 3×3 convolutions with batch normalisation and pooling. Quick on a CPU.
+
+    On images of 48 pixels or more, the first has a stride of 2.
 
     Args:
         width: Channels of the first layer. The others have 2, 4 and 4 times as many.
@@ -43,13 +45,12 @@ class SmallNet(Backbone):
 
     def build(self, channels: int, height: int, width: int) -> None:
         layers: list[nn.Module] = []
-        side = min(height, width)
-        for remaining, factor in zip((3, 2, 1, 0), (1, 2, 4, 4), strict=True):
-            # Halve the map while that leaves 4 pixels, but keep a small image whole at first.
-            stride = 2 if side >= 7 and (remaining < 3 or side >= 48) else 1
-            side = -(-side // stride)
+        stride = 2 if min(height, width) >= 48 else 1
+        for factor in (1, 2, 4, 4):
+            if layers:
+                layers.append(nn.MaxPool2d(2, ceil_mode=True))
             convolution = nn.Conv2d(channels, factor * self.width, 3, stride, 1, bias=False)
-            channels = convolution.out_channels
+            channels, stride = convolution.out_channels, 1
             layers += [convolution, nn.BatchNorm2d(channels), nn.ReLU(inplace=True)]
         pooling = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(self.dropout)]
         self.layers = nn.Sequential(*layers, *pooling)

@@ -95,6 +95,10 @@ class Mirror:
         self._flushed_file = folder / "wandb" / "flushed.json"
         self._sent = self._flushed()
 
+    @property
+    def enabled(self) -> bool:
+        return self._mode != "disabled"
+
     def start(self) -> None:
         if self._mode == "online" and not _has_key():
             self._mode = "offline"
@@ -138,7 +142,7 @@ class Mirror:
     def _attempt(self, action: Callable[[], None]) -> None:
         """After a first failure go on offline, and after a second without W&B."""
         for last_try in (False, True):
-            if self._mode == "disabled":
+            if not self.enabled:
                 return
             try:
                 if self._run is None:

@@ -42,7 +42,7 @@ def publish(
     _write_predictions(outcome.test, data, folder)
     plot_curves(folder.path / "curves.png", outcome.history.rows(), outcome.best_round)
     plot_confusion(folder.path / "confusion.png", outcome.test.confusion(), data.classes)
-    if mirror:
+    if mirror and mirror.enabled:
         mirror.summarise(_summary(results), _plots(data, folder), outcome.rounds)
     # Last, because it marks the run as complete.
     folder.write_results(results)

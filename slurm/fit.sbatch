@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# One run on every GPU of the job. Submit it from an environment that has fl-lightning:
+#
+#   sbatch --nodes=2 --gpus-per-node=4 slurm/fit.sbatch --config my.yaml --trainer.run_dir=runs/a
+#
+# Each node gets one task, which starts a worker per GPU, or per core if there is no GPU.
+# Submitting the same line again resumes the run, and so does a requeue.
+#SBATCH --job-name=fl-lightning
+#SBATCH --ntasks-per-node=1
+#SBATCH --cpus-per-task=4
+#SBATCH --time=04:00:00
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+
+# Some Slurm releases do not pass --cpus-per-task on to srun.
+exec srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" fl-lightning fit "$@"

@@ -1,0 +1,168 @@
+import hashlib
+import math
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import safetensors.torch
+import torch
+import torchvision
+from support import fit, tiny_model
+from torch import nn
+
+from fl_lightning import Client, InputError
+from fl_lightning.models import Binomial, ConvNet, CrossEntropy, OrdinalEncoding, ResNet, SmallNet
+from fl_lightning.models.optimizers import fuse
+
+
+def built(backbone=None, head=None, shape=(3, 32, 32), classes=10, seed=0, **settings):
+    model = Client(backbone, head or CrossEntropy(), **settings)
+    model.build(shape, classes, seed)
+    return model
+
+
+def soft_target(head, label, classes):
+    """At equal logits the gradient of cross-entropy is 1/C minus the target."""
+    head.build(1, classes)
+    logits = torch.zeros(1, classes, requires_grad=True)
+    head.loss(logits, torch.tensor([label])).backward()
+    return (1 / classes - logits.grad[0]).tolist()
+
+
+def test_binomial_targets():
+    assert soft_target(Binomial(), 0, 8)[:3] == pytest.approx([0.4783, 0.3720, 0.1240], abs=1e-4)
+    assert soft_target(Binomial(eta=0.5), 1, 3) == pytest.approx([0.125, 0.75, 0.125])
+    assert soft_target(CrossEntropy(), 1, 3) == pytest.approx([0, 1, 0], abs=1e-6)
+
+
+def test_binomial_warns_where_its_targets_miss_the_true_class():
+    with pytest.warns(UserWarning, match="do not peak"):
+        Binomial().build(4, 10)
+
+
+def test_ordinal_encoding():
+    head = OrdinalEncoding()
+    head.build(4, 3)
+    assert head(torch.zeros(1, 4)).shape == (1, 2)
+    logits = torch.tensor([[0.9, 0.2], [0.2, 0.7]]).logit()
+    expected = -(math.log(0.9) + math.log(0.8) + math.log(0.2) + math.log(0.7)) / 4
+    assert head.loss(logits, torch.tensor([1, 2])).item() == pytest.approx(expected)
+    clamped = torch.tensor([[0.1, 0.7, 0.2], [0.8 / 1.5, 0, 0.7 / 1.5]])
+    torch.testing.assert_close(head.probabilities(logits), clamped)
+
+
+def test_mode_and_median():
+    probabilities = torch.tensor([[0.4, 0.25, 0.35], [0.6, 0.1, 0.3], [0.0, 0.1, 0.9]])
+    assert Client(prediction="mode").decide(probabilities).tolist() == [0, 0, 2]
+    assert Client(prediction="median").decide(probabilities).tolist() == [1, 0, 2]
+
+
+def test_convnet_is_the_thesis_network():
+    assert sum(tensor.numel() for tensor in built(ConvNet()).parameters()) == 576_778
+    assert built(ConvNet(), shape=(1, 19, 65)).num_features == 192
+    with pytest.raises(InputError, match="19x19 or more"):
+        built(ConvNet(), shape=(1, 18, 65))
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 28, 28), (3, 64, 40)])
+@pytest.mark.parametrize("backbone", [SmallNet, ResNet])
+def test_backbones_take_any_image(backbone, shape):
+    model = built(backbone(), shape=shape, mean=[0.4, 0.5, 0.6])
+    assert model(torch.rand(2, *shape)).shape == (2, 10)
+
+
+def test_initial_weights_depend_on_the_seed_and_not_on_the_head():
+    def first_layer(head, seed):
+        return next(built(head=head, classes=5, seed=seed).backbone.parameters())
+
+    assert torch.equal(first_layer(Binomial(), 1), first_layer(OrdinalEncoding(), 1))
+    assert not torch.equal(first_layer(Binomial(), 1), first_layer(Binomial(), 2))
+
+
+def test_pixels_are_normalised():
+    model = built(nn.Identity(), shape=(1, 1, 1), mean=[0.0, 0.5, 1.0], std=0.25)
+    assert model.features(torch.full((1, 1, 1, 1), 0.75)).tolist() == [[3, 1, -1]]
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_users_module_trains_on_grey_images(channels):
+    backbone = nn.Sequential(nn.Conv2d(channels, 2, 3), nn.ReLU())
+    before = backbone[0].weight.detach().clone()
+    fit(model=tiny_model(backbone=backbone), rounds=1)
+    assert not torch.equal(backbone[0].weight, before)
+
+
+def test_a_module_that_cannot_take_the_images_is_refused():
+    with pytest.raises(
+        InputError, match=r"model.backbone cannot turn images of shape \(3, 32, 32\)"
+    ):
+        built(nn.Linear(5, 5))
+
+
+@pytest.fixture(scope="module")
+def resnet18():
+    return torchvision.models.resnet18().eval()
+
+
+def assert_is(resnet, weights):
+    images = torch.rand(2, 3, 32, 32)
+    features = built(ResNet("resnet18", weights), mean=0.0, std=1.0).features(images)
+    torch.testing.assert_close(resnet.fc(features), resnet(images))
+
+
+def test_weights_from_a_file(resnet18):
+    torch.save(resnet18.state_dict(), "weights.pth")
+    safetensors.torch.save_file(resnet18.state_dict(), "weights.safetensors")
+    assert_is(resnet18, "weights.pth")
+    assert_is(resnet18, "weights.safetensors")
+    with pytest.raises(InputError, match=r"does not fit resnet34: layer1\.2"):
+        built(ResNet("resnet34", "weights.pth"))
+
+
+def test_weights_by_torchvision_name(resnet18, served, monkeypatch, tmp_path):
+    folder, address = served
+    torch.save(resnet18.state_dict(), folder / "new")
+    name = f"resnet18-{hashlib.sha256((folder / 'new').read_bytes()).hexdigest()[:8]}.pth"
+    official = torchvision.models.ResNet18_Weights.IMAGENET1K_V1
+    monkeypatch.setattr(official, "_value_", replace(official.value, url=f"{address}/{name}"))
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
+    with pytest.raises(InputError, match=r"torchvision\.models\.resnet18.*login node"):
+        built(ResNet("resnet18", "IMAGENET1K_V1"))
+    (folder / "new").rename(folder / name)
+    assert_is(resnet18, "IMAGENET1K_V1")
+    (folder / name).unlink()
+    assert_is(resnet18, "DEFAULT")
+
+
+@pytest.mark.parametrize(
+    ("arch", "weights", "message"),
+    [
+        ("vgg16", None, "arch 'vgg16' is not one of"),
+        ("resnet18", "imagenet", "one of IMAGENET1K_V1"),
+        ("resnet18", "absent.pth", "is not a file"),
+    ],
+)
+def test_unknown_weights_are_refused(arch, weights, message):
+    with pytest.raises(InputError, match=message):
+        built(ResNet(arch, weights))
+
+
+@pytest.mark.parametrize(
+    "factory", [torch.optim.AdamW, partial(torch.optim.SGD, lr=0.1, momentum=0.9, nesterov=True)]
+)
+def test_fused_optimisers_take_the_same_steps(factory):
+    start = torch.rand(4, 3, 2, 2)
+    plain = nn.Parameter(start.clone())
+    fused = nn.Parameter(start.clone(memory_format=torch.channels_last))
+    for parameter, optimizer in ((plain, factory([plain])), (fused, fuse(factory([fused])))):
+        for _ in range(3):
+            optimizer.zero_grad()
+            parameter.square().sum().backward()
+            optimizer.step()
+    assert optimizer.param_groups[0]["fused"]
+    torch.testing.assert_close(fused, plain)
+
+
+def test_a_users_choice_of_implementation_stands():
+    optimizer = fuse(torch.optim.Adam([nn.Parameter(torch.ones(1))], fused=False))
+    assert optimizer.param_groups[0]["fused"] is False

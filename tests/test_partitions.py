@@ -1,0 +1,161 @@
+from collections import defaultdict
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import table
+
+from fl_lightning import InputError
+from fl_lightning.data import (
+    IID,
+    BernoulliDirichlet,
+    Catalog,
+    Dirichlet,
+    LabelSubset,
+    MinorityClasses,
+    Natural,
+)
+from fl_lightning.data.splitting import lay_out
+
+CSAWM_COUNTS = [708, 1191, 1274, 1811, 1750, 1024, 811, 954]
+CIFAR_LABELS = np.arange(50_000) % 10
+
+
+def counts(partition, labels, seed=0):
+    classes = labels.max() + 1
+    owners = partition.assign(labels, classes, np.random.RandomState(seed))
+    held = [labels[owners == client] for client in range(partition.num_clients)]
+    return np.array([np.bincount(part, minlength=classes) for part in held])
+
+
+def layout(labels, partition, val_fraction=None, seed=0, **columns):
+    catalog = Catalog(["x"] * len(labels), labels, range(max(labels) + 1), **columns)
+    return lay_out(catalog, partition, val_fraction, 0.2, seed, 0)
+
+
+def test_bernoulli_dirichlet_gives_the_papers_45_tables(reference_data):
+    tables = defaultdict(list)
+    for row in table(reference_data / "csawm_partitions.csv"):
+        key = float(row["alpha"]), float(row["p"]), float(row["decay"]), int(row["seed"])
+        tables[key].append([int(row[f"n{label}"]) for label in range(8)])
+    assert len(tables) == 45
+    labels = np.repeat(range(8), CSAWM_COUNTS)
+    for (alpha, p, decay, seed), expected in tables.items():
+        assert counts(BernoulliDirichlet(alpha, p, decay), labels, seed).tolist() == expected
+
+
+def test_a_run_deals_the_papers_table_by_its_seed_unless_the_partition_has_one():
+    labels = [*np.repeat(range(8), CSAWM_COUNTS), 0]
+    splits = ["train"] * 9523 + ["test"]
+    for run_seed, own_seed in ((0, None), (5, 0)):
+        partition = BernoulliDirichlet(0.9, 0.8, seed=own_seed)
+        owners = layout(labels, partition, seed=run_seed, splits=splits).owners
+        first = np.bincount(np.array(labels)[owners == 0], minlength=8)
+        assert first.tolist() == [98, 456, 285, 298, 426, 263, 90, 0]
+
+
+@given(
+    labels=st.lists(st.integers(0, 4), min_size=1, max_size=80).map(np.array),
+    clients=st.integers(1, 12),
+    alpha=st.sampled_from([1e-6, 0.001, 0.5, 100]),
+    share=st.floats(0.01, 1),
+    seed=st.integers(0, 1000),
+)
+def test_every_sample_has_one_client_decided_by_the_seed(labels, clients, alpha, share, seed):
+    for partition in (
+        IID(clients),
+        Dirichlet(alpha, num_clients=clients),
+        BernoulliDirichlet(alpha, share, 1 - share, num_clients=clients),
+        LabelSubset(share, num_clients=clients),
+        MinorityClasses([0], 1.0, share, num_clients=clients),
+    ):
+        first, again = (partition.assign(labels, 5, np.random.RandomState(seed)) for _ in range(2))
+        assert first.tolist() == again.tolist()
+        assert first.shape == labels.shape
+        assert set(first) <= set(range(clients))
+
+
+def test_label_subset_of_the_thesis():
+    held = counts(LabelSubset(0.5, num_clients=50), CIFAR_LABELS)
+    assert set(held.ravel()) == {0, 200}
+    assert (held > 0).sum(0).tolist() == [25] * 10
+
+
+@pytest.mark.parametrize(("mixed", "fewest", "most"), [(1.0, 8, 10), (0.0, 1, 2)])
+def test_minority_classes_thins_out_and_deals_equal_shards(mixed, fewest, most):
+    held = counts(MinorityClasses([0, 1, 2], 0.1, mixed, num_clients=100), CIFAR_LABELS)
+    assert held.sum(0).tolist() == [500] * 3 + [5000] * 7
+    assert set(held.sum(1)) == {365}
+    assert fewest <= (held > 0).sum(1).min() <= (held > 0).sum(1).max() <= most
+
+
+def test_dirichlet_skew_follows_alpha():
+    def largest_share(alpha):
+        return counts(Dirichlet(alpha, num_clients=10), CIFAR_LABELS).max(0).mean() / 5000
+
+    assert largest_share(1000) < 0.12 < largest_share(0.5) < 0.6 < largest_share(0.001)
+
+
+def test_tiny_alpha_with_more_clients_than_it_can_fill():
+    assert (
+        counts(Dirichlet(0.001, num_clients=200), np.arange(300) % 3).sum(0).tolist() == [100] * 3
+    )
+
+
+def test_validation_is_a_stratified_share_of_each_client():
+    labels = np.repeat([0, 1, 2], [600, 300, 100])
+    dealt = layout(labels, Dirichlet(5, num_clients=4), val_fraction=0.25)
+    assert np.bincount(labels[dealt.splits == "test"]).tolist() == [120, 60, 20]
+    assert "stratified 20%" in dealt.notes[0]
+    for client in range(4):
+        own = dealt.owners == client
+        held_out = np.bincount(labels[own & (dealt.splits == "val")], minlength=3)
+        assert np.abs(held_out - np.bincount(labels[own]) / 4).max() < 1.5
+
+
+def test_the_test_split_does_not_move_with_the_runs_seed():
+    one, other = (layout(np.arange(100) % 3, IID(), seed=seed) for seed in (0, 1))
+    assert ((one.splits == "test") == (other.splits == "test")).all()
+    assert (one.owners != other.owners).any()
+
+
+def test_a_given_validation_split_holds_unless_a_fraction_is_set():
+    splits = ["train"] * 36 + ["val"] * 4 + ["test"] * 5
+    assert layout(np.arange(45) % 2, IID(2), splits=splits).splits.tolist() == splits
+    redrawn = layout(np.arange(45) % 2, IID(2), val_fraction=0.5, splits=splits)
+    assert (redrawn.splits == "val").sum() == 20
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_class_with_one_sample_is_trained_on(seed):
+    assert layout([0, 1] * 10 + [2], IID(2), val_fraction=0.5, seed=seed).splits[-1] == "train"
+
+
+@given(st.lists(st.integers(0, 30), min_size=30, max_size=120), st.integers(0, 99))
+def test_groups_stay_in_one_client_and_one_split(more, seed):
+    groups = [*range(31), *more]
+    dealt = layout(np.arange(len(groups)) % 3, Dirichlet(num_clients=3), seed=seed, groups=groups)
+    assert len(set(zip(groups, dealt.owners, dealt.splits, strict=True))) == 31
+
+
+def test_natural_clients_are_in_numeric_order():
+    splits = ["train"] * 3 + ["test"]
+    dealt = layout([0, 1, 0, 1], Natural(), splits=splits, sites=["10", "2", "Oslo", "Rome"])
+    assert dealt.client_names == ["2", "10", "Oslo"]
+    assert dealt.owners.tolist() == [1, 0, 2, -1]
+
+
+@pytest.mark.parametrize(
+    ("partition", "columns", "message"),
+    [
+        (IID(4), {}, "num_clients is 4, but there are only 3 images"),
+        (Natural(), {}, "needs data.source.client_column"),
+        (MinorityClasses([2], num_clients=2), {}, "ranks from 0 to 1"),
+        (IID(2), {"groups": list("abca")}, "two splits: a"),
+        (Natural(), {"groups": list("abbc"), "sites": list("xxyy")}, "two clients: b"),
+    ],
+)
+def test_impossible_partitions_are_refused(partition, columns, message):
+    with pytest.raises(InputError, match=message):
+        layout([0, 1, 0, 1], partition, splits=["train"] * 3 + ["test"], **columns)

@@ -1,0 +1,173 @@
+"""The command as real processes: killed, signalled, and spread over nodes."""
+
+import os
+import signal
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from support import (
+    BIN,
+    COMMAND,
+    TINY,
+    assert_same_run,
+    checkpoint,
+    cli,
+    finish,
+    free_port,
+    members,
+    results,
+    started,
+    wait_until,
+)
+
+from fl_lightning import InputError
+from fl_lightning.runtime.cluster import Placement, available_cores, find_placement
+from fl_lightning.runtime.hardware import Hardware
+
+FIT = [
+    "fit",
+    *TINY,
+    "--trainer.rounds=4",
+    "--trainer.clients_per_round=3",
+    "--trainer.callbacks+=toys.Stateful",
+    "--trainer.callbacks+=toys.Fault",
+    "--trainer.run_dir=run",
+]
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("undisturbed")
+    cli(*FIT, "--trainer.devices=1", f"--trainer.run_dir={folder}")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("victim", "number", "status", "message", "resume_on"),
+    [
+        ("group", signal.SIGKILL, -9, "", 3),
+        ("held-0", signal.SIGKILL, -9, "", 1),
+        ("held-1", signal.SIGKILL, 1, "error: worker 1 was killed by SIGKILL", 1),
+        ("held-0", signal.SIGTERM, 143, "The same command resumes", 3),
+        ("group", signal.SIGINT, 130, "The same command resumes", 1),
+    ],
+)
+def test_a_signalled_run_ends_whole_and_resumes_with_the_same_bits(
+    undisturbed, victim, number, status, message, resume_on
+):
+    with started(COMMAND, *FIT, "--trainer.devices=2", HOLD_ROUND="3") as process:
+        wait_until(lambda: Path("held-0").exists() and Path("held-1").exists())
+        with pytest.raises(InputError, match="another process is running"):
+            cli(*FIT, "--trainer.devices=1")
+        if victim == "group":
+            os.killpg(process.pid, number)
+        else:
+            os.kill(int(Path(victim).read_text()), number)
+        _, errors = process.communicate(timeout=60)
+        wait_until(lambda: not members(process), seconds=60)
+    assert process.returncode == status
+    assert message in errors
+    assert "Traceback" not in errors
+    assert checkpoint()["round"] == 2
+    cli(*FIT, f"--trainer.devices={resume_on}")
+    assert_same_run("run", undisturbed)
+
+
+def test_a_kill_during_a_checkpoint_write(undisturbed):
+    assert finish(COMMAND, *FIT, "--trainer.devices=1", KILL_WRITING_ROUND="2").returncode == -9
+    assert Path("run/.last.ckpt.partial").exists()
+    assert checkpoint()["round"] == 1
+    cli(*FIT, "--trainer.devices=2")
+    assert_same_run("run", undisturbed)
+
+
+def together(*commands):
+    """Run each (arguments, variables) at once, and return what each printed."""
+    with ExitStack() as stack:
+        processes = [
+            stack.enter_context(started(*line, **variables)) for line, variables in commands
+        ]
+        outputs = [process.communicate(timeout=300) for process in processes]
+    assert [process.returncode for process in processes] == [0] * len(commands), outputs
+    return [output for output, _ in outputs]
+
+
+def test_two_nodes_over_loopback(undisturbed):
+    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    command = [COMMAND, *FIT, "--trainer.num_nodes=2"]
+    first, second = together(
+        ([*command, "--trainer.devices=1"], address | {"NODE_RANK": "0"}),
+        ([*command, "--trainer.devices=2"], address | {"NODE_RANK": "1"}),
+    )
+    assert "Test scores" in first
+    assert "Round" not in second
+    assert results()["workers"] == 3
+    assert_same_run("run", undisturbed)
+
+
+def srun(task, tasks=2, nodes=1):
+    values = {"JOB_ID": 7, "STEP_ID": 0, "STEP_NUM_TASKS": tasks, "STEP_NUM_NODES": nodes}
+    values |= {"NTASKS": tasks, "PROCID": task, "LOCALID": task % (tasks // nodes)}
+    return {f"SLURM_{name}": str(value) for name, value in values.items()}
+
+
+def test_tasks_with_the_variables_of_srun(undisturbed):
+    together(*(([COMMAND, *FIT], srun(task)) for task in (0, 1)))
+    assert results()["workers"] == 2
+    assert_same_run("run", undisturbed)
+
+
+def test_torchrun(undisturbed):
+    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    together(([BIN / "torchrun", *options, "-m", "fl_lightning", *FIT], {}))
+    assert results()["workers"] == 2
+    assert_same_run("run", undisturbed)
+
+
+def test_a_script_needs_no_main_guard_and_runs_once():
+    Path("script.py").write_text(
+        "from support import fit\n"
+        "from fl_lightning.hooks import Callback\n"
+        "class Marks(Callback):\n"
+        "    def on_client_end(self, local): local.log('mark', 7)\n"
+        "print('top')\n"
+        "runs = [fit(f'on{n}', devices=n, callbacks=[Marks()]) for n in (2, 3)]\n"
+        "print(len({run['weights_sha256'] for run in runs}))"
+    )
+    (output,) = together(([sys.executable, "script.py"], {}))
+    assert output.count("top\n") == 1
+    assert output.endswith("\n1\n")
+
+
+@pytest.mark.parametrize(
+    ("variables", "devices", "num_nodes", "expected"),
+    [
+        ({"SLURM_NTASKS": "2", "SLURM_PROCID": "0"}, 2, None, Placement()),
+        (srun(0, tasks=1), 2, None, Placement()),
+        (srun(3, tasks=4, nodes=2), 2, 2, Placement(3, 4, 1, False, "srun")),
+        (srun(1, tasks=2, nodes=2), 4, None, Placement(1, 2, 0, True, "srun")),
+        (srun(0), 1, None, "devices is 1, but srun started 2 processes"),
+        (srun(0), None, 2, "num_nodes is 2, but srun started the job on 1"),
+        ({}, None, 2, "set MASTER_ADDR, MASTER_PORT, NODE_RANK"),
+    ],
+)
+def test_placement(monkeypatch, variables, devices, num_nodes, expected):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    if isinstance(expected, str):
+        with pytest.raises(InputError, match=expected):
+            find_placement(devices, num_nodes)
+    else:
+        assert find_placement(devices, num_nodes) == expected
+
+
+def test_workers_stay_within_the_jobs_cores(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "4")
+    assert 1 <= available_cores() <= 4
+    two_threads = Hardware("cpu", None, None, 2, "32-true", False)
+    assert two_threads.local_workers(useful=50) == max(1, available_cores() // 2)
+    assert Hardware("cpu", None, None, 1, "32-true", False).local_workers(useful=1) == 1

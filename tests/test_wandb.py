@@ -1,0 +1,136 @@
+"""What reaches W&B, read back from real offline runs."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+import wandb
+from support import BIN, fit, free_port, results, rows, tiny_data, write_image
+from toys import Fault
+
+from fl_lightning import WandB
+from fl_lightning.data import ImageTable, Natural
+from fl_lightning.hooks import Callback
+from fl_lightning.tracking import mirror
+
+
+@pytest.fixture(autouse=True)
+def fresh_wandb(monkeypatch):
+    """Whatever tries to go online finds a closed port on loopback."""
+    monkeypatch.delenv("WANDB_MODE")
+    monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{free_port()}")
+    yield
+    wandb.teardown()
+
+
+def run_files():
+    return sorted(Path("run/wandb").glob("offline-run-*/*.wandb"), key=os.path.getmtime)
+
+
+def records(file, kind):
+    command = [BIN / "wandb", "leet", "inspect", "--json", file]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    return [record[kind] for record in map(json.loads, lines) if record["type"] == kind]
+
+
+def history(file):
+    logged = [record["item"] for record in records(file, "history")]
+    return [row for row in logged if "train/loss" in row]
+
+
+def test_the_run_mirrors_the_metrics_and_holds_nothing_private(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["fl-lightning", "--data.source.path=SECRET_ward/SECRET.csv"])
+    lines = ["image,label,site,patient"]
+    for number in range(40):
+        image = write_image(f"SECRET_ward/SECRET_scan{number}.png").name
+        lines.append(f"{image},{number % 3},SECRET_site{number % 2},SECRET_patient{number}")
+    Path("SECRET_ward/SECRET.csv").write_text("\n".join(lines))
+    source = ImageTable("SECRET_ward/SECRET.csv", group_column="patient", client_column="site")
+    settings = WandB(project="knees", entity="lab", group="pilot", tags=["first"])
+    fit(data=tiny_data(source=source, partition=Natural()), wandb=settings, devices=2)
+
+    (line,) = [line for line in capsys.readouterr().out.splitlines() if "W&B" in line]
+    assert "no key" in line
+    assert f"wandb sync {tmp_path}/run/wandb/" in line
+    (file,) = run_files()
+    for row, mirrored in zip(rows(), history(file), strict=True):
+        assert {"val/auoc", "client/1/loss", "client/1/val/amae"} < row.keys()
+        assert {key: mirrored.get(key) for key in row} == row
+    run = records(file, "run")[0]
+    assert (run["project"], run["entity"], run["run_group"]) == ("knees", "lab", "pilot")
+    assert run["tags"] == ["first"]
+    assert run["config"]["update"]["trainer"]["rounds"] == 3
+    summary = dict(item for record in records(file, "summary") for item in record["update"].items())
+    assert summary["test/amae"] == results()["test"]["amae"]
+    axes = {
+        record.get("glob_name"): record.get("step_metric") for record in records(file, "metric")
+    }
+    assert axes["*"] == "round"
+
+    uploads = [path for path in (file.parent / "files").rglob("*") if path.is_file()]
+    assert sorted(path.name.split("_")[0] for path in uploads) == [
+        "confusion",
+        "curves",
+        "partition",
+    ]
+    for path in (file, *uploads):
+        assert b"SECRET" not in path.read_bytes()
+        assert str(tmp_path).encode() not in path.read_bytes()
+        assert path.read_bytes() != Path("run/partition.png").read_bytes()
+
+
+@pytest.mark.parametrize(("flushed", "second"), [(True, [3]), (False, [1, 2, 3])])
+def test_a_resume_keeps_the_id_and_sends_what_may_be_lost(monkeypatch, flushed, second):
+    settings = {"callbacks": [Fault()], "wandb": WandB("offline", max_clients=1)}
+    monkeypatch.setenv("FAIL_ROUND", "3")
+    with pytest.raises(ConnectionAbortedError):
+        fit(**settings)
+    monkeypatch.delenv("FAIL_ROUND")
+    if not flushed:
+        Path("run/wandb/flushed.json").unlink()
+    fit(**settings)
+    before, after = run_files()
+    assert before.name == after.name
+    assert [row["round"] for row in history(before)] == [1, 2]
+    assert [row["round"] for row in history(after)] == second
+    assert {key.split("/")[1] for key in history(after)[0] if key.startswith("client/")} == {"0"}
+
+
+def test_an_unreachable_service_means_offline(monkeypatch, capsys):
+    monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+    monkeypatch.setattr(mirror, "START_SECONDS", 2)
+    fit()
+    (line,) = [line for line in capsys.readouterr().out.splitlines() if "W&B" in line]
+    assert "goes on offline. To upload the run: wandb sync" in line
+    assert [row["round"] for row in history(run_files()[-1])] == [1, 2, 3]
+
+
+def test_training_outlives_the_wandb_process(capsys):
+    class KillsWandB(Callback):
+        def on_round_end(self, round):
+            if round.number == 2:
+                (core,) = [p for p in psutil.Process().children() if p.name() == "wandb-core"]
+                core.kill()
+                core.wait()
+
+    fit(callbacks=[KillsWandB()], wandb=WandB("offline"), rounds=4)
+    assert capsys.readouterr().out.count("W&B failed") == 1
+    assert [row["round"] for row in history(run_files()[-1])] == [1, 2, 3, 4]
+
+
+def test_disabled_leaves_nothing():
+    fit(wandb=WandB("disabled"), rounds=1)
+    assert not Path("run/wandb").exists()
+
+
+def test_paths_are_hidden_wherever_they_stand():
+    config = {"class_path": "a.B", "out_dir": "x", "more": ["scans.csv", "a/b", "mode"], "lr": 0.1}
+    assert mirror.without_paths(config) == config | {
+        "out_dir": "(hidden)",
+        "more": ["(hidden)", "(hidden)", "mode"],
+    }
+    assert mirror.without_paths({"weights": "/x/w"}) == {"weights": "(hidden)"}
+    assert mirror.without_paths({"weights": "timm/a.b"}) == {"weights": "timm/a.b"}

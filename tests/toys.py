@@ -1,0 +1,68 @@
+"""Callbacks that tests name by their import path."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from fl_lightning.hooks import Callback, Phase
+
+
+class Stateful(Callback):
+    """Server momentum and a memory per client: a resume that lost either would change the bits."""
+
+    def setup(self, setup):
+        self.velocity = {}
+
+    def on_client_end(self, local):
+        previous = local.load_state(self) or {}
+        local.save_state(self, dict(local.update))
+        for name, change in previous.items():
+            local.update[name] += 0.1 * change
+
+    def server_step(self, round, parameters, update):
+        self.velocity = {name: update[name] + 0.5 * self.velocity.get(name, 0) for name in update}
+        return self.velocity
+
+    def state_dict(self):
+        return {"velocity": self.velocity}
+
+    def load_state_dict(self, state):
+        self.velocity = state["velocity"]
+
+
+class Fault(Callback):
+    """Acts as the environment says, so that the config is that of the undisturbed run.
+
+    HOLD_ROUND: each worker writes its pid to `held-<rank>` in that round, and trains on forever.
+    KILL_WRITING_ROUND: the main worker is killed while it writes that round's checkpoint.
+    FAIL_ROUND: that round raises once it is aggregated.
+    """
+
+    def on_client_start(self, local):
+        if os.environ.get("HOLD_ROUND") == str(local.round):
+            rank = dist.get_rank() if dist.is_initialized() else 0
+            Path(f"pid-{rank}").write_text(str(os.getpid()))
+            Path(f"pid-{rank}").rename(f"held-{rank}")
+            local.phases = [Phase(epochs=10**9)]
+
+    def on_batch(self, local, images, labels):
+        if os.environ.get("HOLD_ROUND") == str(local.round):
+            time.sleep(0.05)
+        return images, labels
+
+    def on_round_end(self, round):
+        if os.environ.get("FAIL_ROUND") == str(round.number):
+            raise ConnectionAbortedError("the planned fault")
+        if os.environ.get("KILL_WRITING_ROUND") == str(round.number):
+            save = torch.save
+
+            def save_and_die(content, file):
+                save({"half": 1}, file)
+                file.flush()
+                os.kill(os.getpid(), signal.SIGKILL)
+
+            torch.save = save_and_die
