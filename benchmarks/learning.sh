@@ -8,11 +8,6 @@ fit() {
   fl-lightning fit "${@:2}" --trainer.wandb.mode=disabled --trainer.run_dir="runs/learning/$1"
 }
 
-thesis=(--config protocol/imbalance --data.source=ImageFolder --data.source.path="$cifar")
-fit cifar-adam "${thesis[@]}" --trainer.rounds=60
-fit cifar-sgd "${thesis[@]}" --trainer.rounds=60 \
-  --model.optimizer=SGD --model.optimizer.lr=0.02 --model.optimizer.momentum=0.9
-
 for seed in 0 1 2; do
   for head in Binomial CrossEntropy OrdinalEncoding; do
     choice=(--model.head="$head" --seed_everything="$seed")
@@ -23,4 +18,8 @@ done
 
 fit knees-resnet18 --config protocol/ordinal --data.source=ImageFolder --data.source.path="$knees" \
   --data.image_size=64 --model.backbone.arch=resnet18 \
-  --model.backbone.weights=timm/resnet18.a1_in1k --trainer.rounds=4
+  --model.backbone.weights=timm/resnet18.a1_in1k --trainer.rounds=2
+
+thesis=(--config protocol/imbalance --data.source=ImageFolder --data.source.path="$cifar")
+fit cifar "${thesis[@]}" --trainer.rounds=40
+fit cifar-adam "${thesis[@]}" --trainer.rounds=60 --model.optimizer=Adam --model.optimizer.lr=0.01

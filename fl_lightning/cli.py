@@ -180,5 +180,5 @@ def _config_text(name: str) -> str:
         content = yaml.safe_load(text)
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
-    require(isinstance(content, dict | None), f"{path} must hold keys and values")
-    return text if content else "{}"
+    require(content and isinstance(content, dict), f"{path} holds no settings")
+    return text

@@ -205,6 +205,7 @@ def test_named_classes_need_an_order_only_where_it_matters():
         ("--trainer.roundz=3", "unknown option trainer.roundz (did you mean trainer.rounds?)"),
         ("--config typo.yaml", "unknown option trainer.rouns"),
         ("--config broken.yaml", "broken.yaml is not valid YAML"),
+        ("--config empty.yaml", "empty.yaml holds no settings"),
         ("--config protocol/ordnal", "did you mean protocol/ordinal?"),
         ("--trainer.rounds=0", "rounds must be at least 1, not 0"),
         ("--trainer.rounds=many", "trainer.rounds: expected a whole number, not many"),
@@ -232,6 +233,7 @@ def test_named_classes_need_an_order_only_where_it_matters():
 )
 def test_bad_input_gets_one_line_and_leaves_no_folder(options, message):
     Path("typo.yaml").write_text("trainer: {rouns: 3}")
+    Path("empty.yaml").touch()
     Path("broken.yaml").write_text("trainer:\n\trounds: 3")
     with pytest.raises(InputError) as refusal:
         cli("fit", *TINY, *QUICK, *options.split())

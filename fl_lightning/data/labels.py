@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fl_lightning.errors import listing, require
 
 MAX_CLASSES = 1000
-NUMBER = re.compile(r"[+-]?\d+([.,]\d*)?")
+NUMBER = re.compile(r"[+-]?\d+([.,]\d*)?([eE][+-]?\d\d?)?")
 
 Classes = list[int | float | str]
 

@@ -1,0 +1,94 @@
+"""The README's commands run as written, and those of the other pages at least parse."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import COMMAND, ROOT, TINY, cli, finish, results, rows, table, write_folders
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def commands(page):
+    lines = "".join(blocks(page, "bash")).replace("\\\n", "").splitlines()
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def recipe(*make):
+    done = subprocess.run([*make, "-n", "-s"], cwd=ROOT, capture_output=True, text=True, check=True)
+    return done.stdout.splitlines()[-1].split()
+
+
+def test_the_demo_prints_what_the_readme_shows():
+    demo, test = commands("README.md")[:2]
+    assert recipe(*test)[0] == ".venv/bin/pytest"
+    program, *arguments = recipe(*demo)
+    assert program == ".venv/bin/fl-lightning"
+    done = finish(COMMAND, *arguments, WANDB_MODE="online")
+    assert (done.returncode, done.stderr) == (0, "")
+    (folder,) = Path("runs").iterdir()
+
+    def shape(line):
+        return re.sub(r"\d+", "0", re.sub(r"\S*runs/\S+", "FOLDER", line))
+
+    (shown,) = blocks("README.md", "text")
+    assert set(map(shape, shown.splitlines())) <= set(map(shape, done.stdout.splitlines()))
+    assert "wandb sync" in done.stdout
+    assert 0.1 < results(folder)["test"]["amae"] < 0.4
+
+
+def test_the_readme_on_a_users_images(capsys):
+    write_folders("xrays", "012")
+    write_folders("new-xrays", ["scans"], splits=[""])
+    for program, *arguments in commands("README.md")[2:]:
+        assert program == "fl-lightning"
+        cli(*arguments)
+    assert len(table("grades.csv")) == 6
+    exec(blocks("README.md", "python")[0], {})
+    output = capsys.readouterr().out
+    assert "complete already" in output
+    assert output.endswith(f"{results('runs/xrays')['test']['amae']}\n")
+
+
+def test_the_example_of_a_method_runs_from_outside_the_package(monkeypatch, tmp_path):
+    page = "docs/writing-a-method.md"
+    Path("mine.py").write_text(blocks(page, "python")[0])
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "mine", raising=False)
+    ((_, *arguments),) = commands(page)
+    cli(*arguments, *TINY, "--trainer.run_dir=whole", "--trainer.devices=1")
+    for rounds in (2, 3):
+        cli(*arguments, *TINY, "--trainer.run_dir=run", f"--trainer.rounds={rounds}")
+    assert results()["weights_sha256"] == results("whole")["weights_sha256"]
+    assert rows()[0]["train/update_norm"] > 0.1
+
+
+def test_the_example_of_a_metric():
+    exec(blocks("docs/models.md", "python")[0], {})
+
+
+@pytest.mark.parametrize("page", ["configuration", "data", "models"])
+def test_commands_and_configs_parse(page):
+    lines = [
+        line[1:] for line in commands(f"docs/{page}.md") if line[:2] == ["fl-lightning", "fit"]
+    ]
+    assert lines
+    for number, text in enumerate(blocks(f"docs/{page}.md", "yaml")):
+        Path(f"{number}.yaml").write_text(text)
+        lines.append(["fit", f"--config={number}.yaml"])
+    for line in lines:
+        with pytest.raises(SystemExit, match="0"):
+            cli(*line, "--print_config")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
