@@ -1,6 +1,25 @@
 """The shipped federated methods. Configs know them by their short names."""
 
+from .climb import CLIMB
+from .cucb import CUCB
 from .early_stopping import EarlyStopping
+from .fedadam import FedAdam
+from .fedala import FedALA
 from .fedavg import FedAvg
+from .fedfed import FedFed
+from .fedprox import FedProx
+from .moon import MOON
+from .trimmed_mean import TrimmedMean
 
-__all__ = ["EarlyStopping", "FedAvg"]
+__all__ = [
+    "CLIMB",
+    "CUCB",
+    "MOON",
+    "EarlyStopping",
+    "FedALA",
+    "FedAdam",
+    "FedAvg",
+    "FedFed",
+    "FedProx",
+    "TrimmedMean",
+]

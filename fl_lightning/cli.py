@@ -103,10 +103,6 @@ class FederatedCLI(LightningCLI):
             entry = self._get(self.config, "model.backbone") or Namespace()
             remember(backbone, entry.as_dict().get("init_args", {}))
 
-    def validate(self, **arguments: Any) -> None:
-        seed = self._get(self.config, "seed_everything")
-        cast(FederatedTrainer, self.trainer).validate(**arguments, seed=seed)
-
     def predict(self, datamodule: FederatedData, **arguments: Any) -> None:
         cast(FederatedTrainer, self.trainer).predict(**arguments)
 

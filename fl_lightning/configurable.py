@@ -17,6 +17,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 PUBLIC_PACKAGES = (
+    "fl_lightning",
     "fl_lightning.callbacks",
     "fl_lightning.data",
     "fl_lightning.models",

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from fl_lightning.data.samples import ClientData
 from fl_lightning.errors import RunError, require
-from fl_lightning.hooks import Local, Round
+from fl_lightning.hooks import Local, Round, implementing
 from fl_lightning.local import Site, Visit
-from fl_lightning.runtime.dispatch import implementing, name_of
+from fl_lightning.runtime.dispatch import name_of
 from fl_lightning.runtime.summation import UpdateSum, check_range, exchange
 from fl_lightning.runtime.transfer import to_host
 from fl_lightning.seeding import generator, reseed
@@ -29,7 +29,8 @@ class FederatedRound(Round):
         self.global_weights = site.weights.named
         self.weights = {}
         self.reports = {}
-        self.metrics = {"round": number}
+        self.metrics = {"round": number, "bytes_up": 0, "bytes_down": 0}
+        self.model_bytes = sum(tensor.nbytes for tensor in self.global_weights.values())
         self.best_round = 0
         self.stopped = False
         self._site = site
@@ -43,6 +44,9 @@ class FederatedRound(Round):
         reseed(*self._key)
         self.best_round = selection.best_round
         self.weights = self._weigh(self._select())
+        self.log("cohort", list(self.weights))
+        models = len(self.weights) * self.model_bytes
+        self.count_bytes(up=models, down=models)
         total, kept = self._train()
         trained = time.perf_counter()
         self._step(total, kept)
@@ -64,6 +68,10 @@ class FederatedRound(Round):
     def log(self, name: str, value: Any) -> None:
         require(name != "round", "a callback cannot log under the name 'round'")
         self.metrics[name] = value.tolist() if hasattr(value, "tolist") else value
+
+    def count_bytes(self, up: int = 0, down: int = 0) -> None:
+        self.metrics["bytes_up"] += int(up)
+        self.metrics["bytes_down"] += int(down)
 
     def stop(self) -> None:
         self.stopped = True
@@ -130,7 +138,8 @@ class FederatedRound(Round):
         for callback in implementing(self._callbacks, "aggregate"):
             rows = exchange(kept, list(self.weights), update, workers)
             updates = {client: weights.unflatten(row) for client, row in rows.items()}
-            update = weights.flatten(callback.aggregate(self, updates))
+            if (combined := callback.aggregate(self, updates)) is not None:
+                update = weights.flatten(combined)
         for callback in implementing(self._callbacks, "server_step"):
             stepped = callback.server_step(
                 self, dict(weights.parameters), weights.unflatten(update)

@@ -130,6 +130,7 @@ class Setup:
     device: torch.device
     seed: int
     stages: list[Stage] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     def add_module(self, name: str, build: Callable[[], Added]) -> Added:
         """Train and average `build()` with the model, as `module.additions[name]`."""
@@ -138,10 +139,22 @@ class Setup:
         self.module.additions[name] = added = build().to(self.device)
         return added
 
+    def implementing(self, hook: str) -> list["Callback"]:
+        """The main stage's callbacks that override `hook`."""
+        return implementing(self.callbacks, hook)
+
     def add_stage(self, stage: Stage) -> None:
         taken = ["main", *(other.name for other in self.stages)]
         require(stage.name not in taken, f"there is already a stage named {stage.name!r}")
         self.stages.append(stage)
+
+    def stage_folder(self, name: str) -> Path:
+        """Where that stage keeps its files."""
+        return stage_folder(self.folder, name)
+
+    def note(self, text: str) -> None:
+        """Tell the user once, before training, and keep it in `results.json`."""
+        self.notes.append(text)
 
     def rng(self, purpose: str) -> np.random.Generator:
         """A new generator that depends on the seed and `purpose` alone."""
@@ -209,6 +222,7 @@ class Round(ABC):
             `samples` and `seconds`.
         metrics: What is logged so far. Validation scores are in by `on_round_end`.
         best_round: The selected round so far, this one included by `on_round_end`.
+        model_bytes: The size of the module's parameters and buffers.
     """
 
     number: int
@@ -219,6 +233,7 @@ class Round(ABC):
     reports: dict[int, dict[str, Any]]
     metrics: dict[str, Any]
     best_round: int
+    model_bytes: int
 
     @abstractmethod
     def rng(self, purpose: str) -> np.random.Generator:
@@ -227,6 +242,10 @@ class Round(ABC):
     @abstractmethod
     def log(self, name: str, value: Any) -> None:
         """Add a number, or a list of them, to the round's row of `metrics.jsonl`."""
+
+    @abstractmethod
+    def count_bytes(self, up: int = 0, down: int = 0) -> None:
+        """Add what a method would send in a real federation, beyond the cohort's models."""
 
     @abstractmethod
     def stop(self) -> None:
@@ -240,7 +259,15 @@ class Round(ABC):
 
 
 class Callback(Configurable):
-    """A federated method. Override the hooks that it needs; they are listed in running order."""
+    """A federated method. Override the hooks that it needs; they are listed in running order.
+
+    Attributes:
+        warmup_rounds: Rounds that the method needs before its progress can be judged.
+        period: The method acts once in this many rounds, so judging it takes several times as many.
+    """
+
+    warmup_rounds = 0
+    period = 1
 
     def __init__(self) -> None:
         pass
@@ -277,8 +304,8 @@ class Callback(Configurable):
     def on_client_end(self, local: Local) -> None:
         """Save state, report, or change `local.update`. Runs in reverse order."""
 
-    def aggregate(self, round: Round, updates: dict[int, Tensors]) -> Tensors:
-        """Replace the weighted sum. One callback at most may; it holds all updates in memory."""
+    def aggregate(self, round: Round, updates: dict[int, Tensors]) -> Tensors | None:
+        """Replace the weighted sum, or return None to keep it. One callback at most may."""
         raise NotImplementedError
 
     def server_step(self, round: Round, parameters: Tensors, update: Tensors) -> Tensors:
@@ -306,4 +333,16 @@ class Callback(Configurable):
             if not callable(value) or name in hooks or name.startswith("_"):
                 continue
             if name.startswith("on_") or get_close_matches(name, hooks, cutoff=0.87):
-                raise InputError(f"{cls.__name__}.{name} is no hook{suggestion(name, hooks)}")
+                raise InputError(
+                    f"{cls.__name__}.{name} is no hook{suggestion(name, hooks)}. "
+                    "If it is a helper, start its name with an underscore"
+                )
+
+
+def stage_folder(run_folder: Path, name: str) -> Path:
+    return run_folder if name == "main" else run_folder / "stages" / name
+
+
+def implementing(callbacks: Sequence[Callback], hook: str) -> list[Callback]:
+    default = getattr(Callback, hook)
+    return [callback for callback in callbacks if getattr(type(callback), hook) is not default]

@@ -9,6 +9,7 @@ import numpy as np
 from jsonargparse import ArgumentError, ArgumentParser
 
 from fl_lightning.client import Client
+from fl_lightning.configurable import class_path
 from fl_lightning.console import say
 from fl_lightning.data.augmentation import Augmentation
 from fl_lightning.data.cache import open_cache
@@ -41,13 +42,12 @@ def score(
     model: Client | None,
     data: FederatedData | None,
     split: str,
-    seed: int | None,
     workers: Workers,
 ) -> dict[str, Any]:
     data = copy(data or _rebuild(FederatedData, checkpoint, "data"))
     channels, height, width = checkpoint["image_shape"]
     data.channels, data.image_size = channels, (height, width)
-    prepared = prepare(data, checkpoint["config"]["seed_everything"] if seed is None else seed)
+    prepared = prepare(data, checkpoint["config"]["seed_everything"])
     require(
         prepared.classes == checkpoint["classes"],
         f"the data has the classes {prepared.classes}, but the checkpoint {checkpoint['classes']}: "
@@ -96,6 +96,11 @@ def _list_images(images: Path, column: str, root: Path | None) -> tuple[list[str
 def _trained(checkpoint: Checkpoint, model: Client | None, workers: Workers) -> Client:
     if model is None:
         model = _rebuild(Client, checkpoint, "model")
+    # A subclass may compute something else from the same weights, and no config describes it.
+    require(
+        type(model) is not Client or checkpoint["model_class"] == class_path(Client),
+        f"the checkpoint's model is a {checkpoint['model_class']}: pass one as model=, in Python",
+    )
     model.build(tuple(checkpoint["image_shape"]), len(checkpoint["classes"]), 0, pretrained=False)
     state = checkpoint["state_dict"]
     load_state(model, {name: state[name] for name in state if not name.startswith("additions.")})

@@ -13,10 +13,10 @@ from torch.optim import Optimizer
 
 from fl_lightning.data.samples import Batch, ClientData
 from fl_lightning.errors import require
-from fl_lightning.hooks import Callback, Local, Phase, Stage, Step
+from fl_lightning.hooks import Callback, Local, Phase, Stage, Step, implementing
 from fl_lightning.models.optimizers import fuse
 from fl_lightning.runtime.client_state import ClientStates
-from fl_lightning.runtime.dispatch import implementing, name_of
+from fl_lightning.runtime.dispatch import name_of
 from fl_lightning.runtime.weights import GlobalWeights
 from fl_lightning.runtime.workers import Workers
 from fl_lightning.seeding import generator, reseed

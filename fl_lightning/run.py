@@ -6,16 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from fl_lightning.client import Client
+from fl_lightning.configurable import class_path
 from fl_lightning.console import say
 from fl_lightning.data.prepared import PreparedData, TrainingData
 from fl_lightning.errors import require
 from fl_lightning.evaluation import evaluate
 from fl_lightning.experiment import Experiment
 from fl_lightning.files import writing
-from fl_lightning.hooks import Callback, Setup, Stage
+from fl_lightning.hooks import Callback, Setup, Stage, implementing, stage_folder
 from fl_lightning.local import Site
 from fl_lightning.runtime.client_state import ClientStates
-from fl_lightning.runtime.dispatch import check_compatible, implementing, name_of
+from fl_lightning.runtime.dispatch import check_compatible, name_of
 from fl_lightning.runtime.hardware import device_name
 from fl_lightning.runtime.weights import GlobalWeights, make_resident, weights_sha256
 from fl_lightning.runtime.workers import Workers
@@ -47,7 +48,8 @@ class Run:
 
     def __call__(self, workers: Workers) -> dict[str, Any]:
         data = self.data.for_training(workers.device, pooled=self.centralized)
-        stages = [self._stage_run(stage, data, workers) for stage in self._set_up(data, workers)]
+        planned, notes = self._set_up(data, workers)
+        stages = [self._stage_run(stage, data, workers) for stage in planned]
         main = stages[-1]
         with ExitStack() as cleanup:
             run_id = workers.on_main(lambda: self._claim(cleanup))
@@ -60,14 +62,15 @@ class Run:
                     say("This run is complete already")
                     announce(results, self.folder)
                 return results
-            workers.on_main(lambda: self._begin(run_id, workers))
+            workers.on_main(lambda: self._begin(run_id, notes, workers))
             mirror = self._mirror(run_id, cleanup) if workers.is_main else None
             for stage in stages:
                 stage.run(mirror, self.monitor)
-            outcome = self._test(main, data, workers)
+            outcome = self._test(stages, notes, data, workers)
             return workers.on_main(lambda: publish(outcome, self.data, self.folder, mirror))
 
-    def _set_up(self, data: TrainingData, workers: Workers) -> list[Stage]:
+    def _set_up(self, data: TrainingData, workers: Workers) -> tuple[list[Stage], list[str]]:
+        """The stages in order, and what the callbacks have to tell the user."""
         make_resident(self.model, workers.device)
         setup = Setup(
             module=self.model,
@@ -97,12 +100,12 @@ class Run:
             self.local_epochs,
             self.clients_per_round,
         )
-        return [*setup.stages, main]
+        return [*setup.stages, main], setup.notes
 
     def _stage_run(self, stage: Stage, data: TrainingData, workers: Workers) -> StageRun:
         check_compatible(stage.callbacks)
         make_resident(stage.module, workers.device)
-        folder = self.folder.stage(stage.name)
+        folder = stage_folder(self.folder.path, stage.name)
         states = ClientStates(folder / "clients", workers.device)
         site = Site(
             stage, GlobalWeights(stage.module), states, workers, self.seed, self.centralized
@@ -111,6 +114,7 @@ class Run:
         selection = ValidationSelection(site, data, self.monitor) if is_main else Selection()
         header = {
             "stage": stage.name,
+            "model_class": class_path(type(self.model)),
             "config": self.experiment.config,
             "data_sha256": self.experiment.data_sha256,
             "classes": self.data.classes,
@@ -122,13 +126,13 @@ class Run:
         cleanup.enter_context(self.folder.locked())
         return self.folder.check(self.experiment, self.allow_code_change)
 
-    def _begin(self, run_id: str, workers: Workers) -> None:
+    def _begin(self, run_id: str, notes: list[str], workers: Workers) -> None:
         # A run that is given more rounds is no longer finished.
         with writing(self.folder.results):
             self.folder.results.unlink(missing_ok=True)
         self.folder.write_experiment(self.experiment, run_id)
         self.folder.write_partition(self.data)
-        for line in self.data.summary():
+        for line in (*self.data.summary(), *notes):
             say(line)
         say(f"Workers: {workers.count} on {device_name(workers.device)}")
         say(f"Run folder: {self.folder.path}")
@@ -139,8 +143,11 @@ class Run:
         mirror.start()
         return mirror
 
-    def _test(self, main: StageRun, data: TrainingData, workers: Workers) -> Outcome:
+    def _test(
+        self, stages: list[StageRun], notes: list[str], data: TrainingData, workers: Workers
+    ) -> Outcome:
         """The one place that reads the test split, once selection is over."""
+        main = stages[-1]
         rounds, stopped = main.round, main.stopped
         last_weights = weights_sha256(self.model.state_dict())
         main.restore_best()
@@ -156,7 +163,8 @@ class Run:
             weights_sha256=last_weights,
             test=evaluate(self.model, test, workers),
             personal=personal,
-            history=main.history,
+            notes=notes,
+            histories=[stage.history for stage in stages],
             device=device_name(workers.device),
             workers=workers.count,
         )

@@ -7,8 +7,8 @@ from fl_lightning.data.samples import Samples
 from fl_lightning.data.splitting import members_by_client
 from fl_lightning.errors import require, suggestion
 from fl_lightning.evaluation import CLIENT_SCORES, evaluate, mean_scores
+from fl_lightning.hooks import implementing
 from fl_lightning.local import Site, Visit
-from fl_lightning.runtime.dispatch import implementing
 from fl_lightning.scores import LOWER_IS_BETTER, SCORES
 
 

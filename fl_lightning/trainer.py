@@ -153,7 +153,6 @@ class FederatedTrainer:
         model: Client | None = None,
         datamodule: FederatedData | None = None,
         ckpt_path: str | Path | None = None,
-        seed: int | None = None,
     ) -> dict[str, Any]:
         """Score a checkpoint on the validation split.
 
@@ -161,9 +160,8 @@ class FederatedTrainer:
             model: By default the checkpoint's own.
             datamodule: By default the checkpoint's own.
             ckpt_path: A checkpoint or a run folder. By default this run's best.ckpt.
-            seed: Draws the split. By default the checkpoint's own.
         """
-        return self._score("val", model, datamodule, ckpt_path, seed)
+        return self._score("val", model, datamodule, ckpt_path)
 
     def test(
         self,
@@ -178,7 +176,7 @@ class FederatedTrainer:
             datamodule: By default the checkpoint's own.
             ckpt_path: A checkpoint or a run folder. By default this run's best.ckpt.
         """
-        return self._score("test", model, datamodule, ckpt_path, None)
+        return self._score("test", model, datamodule, ckpt_path)
 
     def predict(
         self,
@@ -220,18 +218,20 @@ class FederatedTrainer:
             say(f"Predictions for {len(table):,} images are in {target}")
         return table
 
-    def partition(self, model: Client, datamodule: FederatedData, seed: int | None = None) -> Table:
+    def partition(
+        self, datamodule: FederatedData, seed: int | None = None, model: Client | None = None
+    ) -> Table:
         """Deal the images to clients, and show the result as a table and a bubble plot.
 
         Args:
-            model: Only names the default run folder.
             datamodule: The images and their partition.
             seed: By default what `lightning.seed_everything` was given, or else 0.
+            model: Only names the default run folder.
 
         Returns:
             The rows of `partition.csv`.
         """
-        data, experiment, folder = self._prepare(model, datamodule, _resolved(seed))
+        data, experiment, folder = self._prepare(model or Client(), datamodule, _resolved(seed))
         with folder.locked():
             folder.check_partition(experiment)
             folder.write_partition(data)
@@ -272,11 +272,10 @@ class FederatedTrainer:
         model: Client | None,
         datamodule: FederatedData | None,
         ckpt_path: str | Path | None,
-        seed: int | None,
     ) -> dict[str, Any]:
         checkpoint = self._checkpoint(ckpt_path, model, datamodule)
         with self._hardware().applied():
-            report = inference.score(checkpoint, model, datamodule, split, seed, self._one_worker())
+            report = inference.score(checkpoint, model, datamodule, split, self._one_worker())
         name = "Test" if split == "test" else "Validation"
         say(f"{name} scores of round {checkpoint['round']}:\n{score_lines(report)}")
         return report

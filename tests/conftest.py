@@ -75,3 +75,10 @@ def served(tmp_path):
     yield folder, f"http://127.0.0.1:{server.server_port}"
     server.shutdown()
     server.server_close()
+
+
+@pytest.fixture
+def without_figures(monkeypatch):
+    """Drawing takes most of a tiny run's time, and is covered by the tests of the command line."""
+    for name in ("results.plot_curves", "results.plot_confusion", "folder.plot_partition"):
+        monkeypatch.setattr(f"fl_lightning.tracking.{name}", lambda *_: None)

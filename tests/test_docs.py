@@ -51,6 +51,7 @@ def test_the_readme_on_a_users_images(capsys):
         assert program == "fl-lightning"
         cli(*arguments)
     assert len(table("grades.csv")) == 6
+    assert rows("runs/prox-climb")[4].keys() > {"fedprox/mu", "climb/largest_dual"}
     exec(blocks("README.md", "python")[0], {})
     output = capsys.readouterr().out
     assert "complete already" in output
@@ -74,7 +75,7 @@ def test_the_example_of_a_metric():
     exec(blocks("docs/models.md", "python")[0], {})
 
 
-@pytest.mark.parametrize("page", ["configuration", "data", "models"])
+@pytest.mark.parametrize("page", ["configuration", "data", "methods", "models"])
 def test_commands_and_configs_parse(page):
     lines = [
         line[1:] for line in commands(f"docs/{page}.md") if line[:2] == ["fl-lightning", "fit"]

@@ -19,6 +19,8 @@ from fl_lightning.runtime.summation import UpdateSum
 from fl_lightning.runtime.weights import weights_sha256
 from fl_lightning.runtime.workers import Workers
 
+pytestmark = pytest.mark.usefixtures("without_figures")
+
 ONE_AND_THREE = [[8], [3, 4, 5]]
 
 

@@ -18,6 +18,8 @@ from toys import Fault, Stateful
 from fl_lightning import FederatedTrainer, InputError
 from fl_lightning.hooks import Callback, Phase, Stage
 
+pytestmark = pytest.mark.usefixtures("without_figures")
+
 CLIENTS = [[8], [3, 4, 5]]
 
 on_one_and_two_workers = pytest.mark.parametrize("devices", [1, 2])

@@ -10,7 +10,7 @@ import torchvision
 from support import fit, tiny_model
 from torch import nn
 
-from fl_lightning import Client, InputError
+from fl_lightning import Client, FederatedTrainer, InputError
 from fl_lightning.models import Binomial, ConvNet, CrossEntropy, OrdinalEncoding, ResNet, SmallNet
 from fl_lightning.models.optimizers import fuse
 
@@ -166,3 +166,14 @@ def test_fused_optimisers_take_the_same_steps(factory):
 def test_a_users_choice_of_implementation_stands():
     optimizer = fuse(torch.optim.Adam([nn.Parameter(torch.ones(1))], fused=False))
     assert optimizer.param_groups[0]["fused"] is False
+
+
+def test_a_subclass_of_client_is_not_rebuilt_as_a_plain_one():
+    class Inverted(Client):
+        def features(self, images):
+            return super().features(1 - images)
+
+    results, trainer = fit(model=Inverted(), rounds=1), FederatedTrainer(accelerator="cpu")
+    with pytest.raises(InputError, match="Inverted: pass one as model="):
+        trainer.test(ckpt_path="run")
+    assert trainer.test(Inverted(), ckpt_path="run")["auoc"] == results["test"]["auoc"]

@@ -30,6 +30,8 @@ from fl_lightning.hooks import Callback
 from fl_lightning.models import CrossEntropy
 from fl_lightning.runtime.checkpoints import Checkpoints
 
+pytestmark = pytest.mark.usefixtures("without_figures")
+
 
 def stateful(run_dir, **settings):
     defaults = {"callbacks": [Stateful(), Fault()], "clients_per_round": 3, "rounds": 4}

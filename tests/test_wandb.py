@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 import wandb
+from fl_lightning.callbacks import CLIMB, CUCB, MOON, FedALA, FedFed, FedProx
 from support import BIN, fit, free_port, results, rows, tiny_data, write_image
 from toys import Fault
 
@@ -134,3 +135,17 @@ def test_paths_are_hidden_wherever_they_stand():
     }
     assert mirror.without_paths({"weights": "/x/w"}) == {"weights": "(hidden)"}
     assert mirror.without_paths({"weights": "timm/a.b"}) == {"weights": "timm/a.b"}
+
+
+def test_methods_figures_and_stages_are_sent_but_no_picture_of_the_data():
+    methods = [FedProx(), MOON(), FedALA(), CUCB(), CLIMB(period=1), FedFed(rounds=2)]
+    fit(callbacks=methods, clients_per_round=3, wandb=WandB("offline"))
+    (file,) = run_files()
+    sent = history(file)[-1]
+    assert {key: sent.get(key) for key in rows()[-1]} == rows()[-1]
+    client = f"client/{sent['cohort'][0]}"
+    assert {"fedprox/mu", "train/contrastive_loss", "train/ala_weight", "bytes_up"} < sent.keys()
+    assert {f"{client}/{name}" for name in ("dual", "weight", "estimated_mix")} < sent.keys()
+    logged = [record["item"] for record in records(file, "history")]
+    assert [row["distillation/round"] for row in logged if "distillation/round" in row] == [1, 2]
+    assert len(list((file.parent / "files").rglob("*.png"))) == 3

@@ -1,9 +1,9 @@
-"""Finding the callbacks that implement a hook."""
+"""Telling a stage's callbacks apart, and checking that they can work together."""
 
 from collections.abc import Sequence
 
 from fl_lightning.errors import require
-from fl_lightning.hooks import Callback
+from fl_lightning.hooks import Callback, implementing
 
 EXCLUSIVE_HOOKS = {"select": "choose the cohort", "aggregate": "replace the weighted sum"}
 
@@ -11,11 +11,6 @@ EXCLUSIVE_HOOKS = {"select": "choose the cohort", "aggregate": "replace the weig
 def name_of(callback: Callback) -> str:
     """The key of a callback's state in checkpoints."""
     return type(callback).__name__
-
-
-def implementing(callbacks: Sequence[Callback], hook: str) -> list[Callback]:
-    default = getattr(Callback, hook)
-    return [callback for callback in callbacks if getattr(type(callback), hook) is not default]
 
 
 def check_compatible(callbacks: Sequence[Callback]) -> None:

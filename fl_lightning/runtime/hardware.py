@@ -67,7 +67,8 @@ class Hardware:
             fabric_log.setLevel(levels[0])
             trainer_log.setLevel(levels[1])
             torch.set_num_threads(threads)
-            torch.use_deterministic_algorithms(deterministic)
+            if self.deterministic:
+                torch.use_deterministic_algorithms(deterministic)
             torch.backends.cudnn.benchmark = benchmark
 
 

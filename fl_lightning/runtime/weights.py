@@ -40,14 +40,12 @@ class GlobalWeights:
         self.named = self.parameters | self.buffers
         self.take_from_module()
 
-    @torch.no_grad()
     def take_from_module(self) -> None:
-        torch._foreach_copy_(list(self.named.values()), self._module_tensors())
+        self._copy(list(self.named.values()), self._module_tensors())
 
-    @torch.no_grad()
     def reset_module(self) -> None:
         """Leave nothing in the module of the client that had it before."""
-        torch._foreach_copy_(self._module_tensors(), list(self.named.values()))
+        self._copy(self._module_tensors(), list(self.named.values()))
         self.freeze(())
 
     def freeze(self, prefixes: tuple[str, ...]) -> bool:
@@ -94,6 +92,14 @@ class GlobalWeights:
         for name, tensor in tensors.items():
             views[name].copy_(tensor)
         return flat
+
+    @torch.no_grad()
+    def _copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
+        """The parameters go in one call, whose fast path needs one dtype. Buffers have several."""
+        count = len(self.parameters)
+        torch._foreach_copy_(targets[:count], sources[:count])
+        for target, source in zip(targets[count:], sources[count:], strict=True):
+            target.copy_(source)
 
     def _module_buffers(self) -> list[Tensor]:
         return [getattr(parent, attribute) for parent, attribute in self._buffer_homes]

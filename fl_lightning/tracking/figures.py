@@ -39,7 +39,7 @@ def plot_partition(
 ) -> None:
     width = min(2.2 + 0.55 * len(clients), 13)
     height = min(1.6 + 0.42 * len(classes), 9)
-    with _figure(target, width, height) as figure:
+    with saved_figure(target, width, height) as figure:
         axes = figure.subplots()
         client, label = np.nonzero(counts)
         held = counts[client, label]
@@ -64,7 +64,7 @@ def plot_curves(target: Path, rows: Iterable[Row], best_round: int) -> None:
         for title, panel in CURVE_PANELS.items()
         if (defined := {key: name for key, name in panel.items() if np.isfinite(series[key]).any()})
     }
-    with _figure(target, 3.7 * max(len(panels), 1), 3.1) as figure:
+    with saved_figure(target, 3.7 * max(len(panels), 1), 3.1) as figure:
         for position, (title, panel) in enumerate(panels.items(), 1):
             axes = figure.add_subplot(1, len(panels), position)
             for key, name in panel.items():
@@ -78,7 +78,7 @@ def plot_curves(target: Path, rows: Iterable[Row], best_round: int) -> None:
 def plot_confusion(target: Path, confusion: NDArray, classes: Sequence[str]) -> None:
     side = min(2.4 + 0.35 * len(classes), 9)
     shares = confusion / np.maximum(confusion.sum(1, keepdims=True), 1)
-    with _figure(target, side + 0.8, side) as figure:
+    with saved_figure(target, side + 0.8, side) as figure:
         axes = figure.subplots()
         image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
         figure.colorbar(image, label="Share of the true class", shrink=0.8)
@@ -92,7 +92,7 @@ def plot_confusion(target: Path, confusion: NDArray, classes: Sequence[str]) -> 
 
 
 @contextmanager
-def _figure(target: Path | BinaryIO, width: float, height: float) -> Iterator[Figure]:
+def saved_figure(target: Path | BinaryIO, width: float, height: float) -> Iterator[Figure]:
     with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(width, height), layout="constrained")
         yield figure

@@ -32,9 +32,6 @@ class RunFolder:
         self.results = path / "results.json"
         self._record = path / "run.json"
 
-    def stage(self, name: str) -> Path:
-        return self.path if name == "main" else self.path / "stages" / name
-
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The system releases the lock when its holder dies, however that happens."""

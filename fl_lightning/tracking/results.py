@@ -18,6 +18,7 @@ from fl_lightning.tracking.mirror import Mirror
 from fl_lightning.tracking.tables import prediction_table, score_lines, write_csv
 
 PACKAGES = ("torch", "torchvision", "lightning", "torchmetrics", "dlordinal", "numpy")
+COSTS = ("bytes_up", "bytes_down", "train_seconds", "aggregate_seconds", "round_seconds")
 PLOTS = ("curves.png", "confusion.png", "partition.png")
 
 
@@ -30,7 +31,8 @@ class Outcome:
     weights_sha256: str
     test: Evaluation
     personal: dict[int, dict[str, dict[str, float]]]
-    history: History
+    histories: list[History]
+    notes: list[str]
     device: str
     workers: int
 
@@ -40,7 +42,7 @@ def publish(
 ) -> dict[str, Any]:
     results = _results(outcome, data)
     _write_predictions(outcome.test, data, folder)
-    plot_curves(folder.path / "curves.png", outcome.history.rows(), outcome.best_round)
+    plot_curves(folder.path / "curves.png", outcome.histories[-1].rows(), outcome.best_round)
     plot_confusion(folder.path / "confusion.png", outcome.test.confusion(), data.classes)
     if mirror and mirror.enabled:
         mirror.summarise(_summary(results), _plots(data, folder), outcome.rounds)
@@ -60,7 +62,9 @@ def announce(results: dict[str, Any], folder: RunFolder) -> None:
 
 
 def _results(outcome: Outcome, data: PreparedData) -> dict[str, Any]:
-    best_row = next((r for r in outcome.history.rows() if r["round"] == outcome.best_round), {})
+    best_row = next(
+        (r for r in outcome.histories[-1].rows() if r["round"] == outcome.best_round), {}
+    )
     results: dict[str, Any] = {
         "rounds": outcome.rounds,
         "stopped_early": outcome.stopped_early,
@@ -79,8 +83,13 @@ def _results(outcome: Outcome, data: PreparedData) -> dict[str, Any]:
             split: mean_scores([scores[split] for scores in personal.values() if split in scores])
             for split in ("val", "test")
         } | {"clients": personal}
+    results["totals"] = dict.fromkeys(COSTS, 0)
+    for row in (row for history in outcome.histories for row in history.rows()):
+        for key in COSTS:
+            results["totals"][key] += row[key]
     versions = {"fl-lightning": __version__, "python": platform.python_version()}
     return results | {
+        "notes": outcome.notes,
         "data_sha256": data.sha256,
         "versions": versions | {package: version(package) for package in PACKAGES},
         "device": outcome.device,
@@ -105,6 +114,7 @@ def _summary(results: dict[str, Any]) -> dict[str, Any]:
     if "personal" in results:
         groups["test/personal"] = results["personal"]["test"]
     summary = {key: results[key] for key in ("rounds", "best_round", "weights_sha256")}
+    summary |= {f"total/{key}": value for key, value in results["totals"].items()}
     for prefix, scores in groups.items():
         summary |= {f"{prefix}/{name}": scores[name] for name in SCORES if name in scores}
     recalls = enumerate(results["test"]["per_class_recall"])

@@ -1,0 +1,206 @@
+"""Shows each method's mechanism on real images, for docs/results.md. Run it again to continue.
+
+Usage: python benchmarks/mechanisms.py KNEE_FOLDER CIFAR10_FOLDER [EXPERIMENT ...]
+"""
+
+import contextlib
+import io
+import json
+import sys
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from fl_lightning.callbacks import CLIMB, CUCB, MOON, FedALA, FedFed, FedProx
+from fl_lightning.callbacks.fedfed.distiller import Distiller
+from fl_lightning.callbacks.fedfed.release import Pool
+
+from fl_lightning import Client, FederatedData, FederatedTrainer, WandB
+from fl_lightning.data import (
+    BernoulliDirichlet,
+    Catalog,
+    Dirichlet,
+    ImageFolder,
+    MinorityClasses,
+    Source,
+)
+from fl_lightning.data.module import prepare
+from fl_lightning.hooks import Callback
+from fl_lightning.models import Binomial, ConvNet, CrossEntropy, OrdinalEncoding
+
+RUNS = Path("runs/mechanisms")
+SEEDS = (0, 1, 2)
+
+
+class FifthOfCIFAR(Source):
+    """Every fifth training image and every fifth test image."""
+
+    def __init__(self, path: str):
+        self.path = Path(path).absolute()
+
+    def read(self):
+        whole = ImageFolder(self.path).read()
+        images, labels, splits = whole.images[::5], whole.labels[::5], whole.splits[::5]
+        return Catalog(images, labels, whole.classes, splits=splits)
+
+
+class FeatureSimilarity(Callback):
+    """The cosine between the trained and the global backbone's features, on validation images."""
+
+    def on_client_start(self, local):
+        self.start = deepcopy(local.module)
+
+    @torch.no_grad()
+    def on_client_end(self, local):
+        for images, _ in local.validation.batches():
+            features = local.module.features(images), self.start.features(images)
+            local.log("feature_similarity", torch.cosine_similarity(*features))
+
+
+def run(name, seed, model, data, *callbacks, **settings):
+    folder = RUNS / f"{name}-{seed}"
+    trainer = FederatedTrainer(
+        callbacks=list(callbacks), run_dir=folder, wandb=WandB("disabled"), **settings
+    )
+    with contextlib.redirect_stdout(io.StringIO()):
+        results = trainer.fit(model, data, seed)
+    lines = (folder / "metrics.jsonl").read_text().splitlines()
+    return results | {"rows": [json.loads(line) for line in lines], "folder": folder}
+
+
+def show(title, values):
+    listed = ", ".join(f"{value:.3f}" for value in values)
+    print(f"{title}: {np.mean(values):.3f} ({listed})", flush=True)
+
+
+def mean_of(key, runs, skip=0):
+    return [np.mean([row[key] for row in results["rows"][skip:]]) for results in runs]
+
+
+def class_counts(results):
+    return np.loadtxt(results["folder"] / "partition.csv", delimiter=",", skiprows=1)[:, 1:]
+
+
+def on_knees(name, method, rounds):
+    data = FederatedData(ImageFolder(KNEES), BernoulliDirichlet(0.9, 0.8, 0.551))
+    return [run(name, seed, Client(), data, *method(), rounds=rounds) for seed in SEEDS]
+
+
+def on_cifar(name, method, partition, model, **settings):
+    data = FederatedData(FifthOfCIFAR(CIFAR), partition, val_fraction=0.1)
+    settings["monitor"] = "val/balanced_accuracy"
+    return [run(name, seed, model(), data, *method(), **settings) for seed in SEEDS]
+
+
+def thesis_model():
+    return Client(ConvNet(), CrossEntropy(), partial(torch.optim.SGD, lr=0.1))
+
+
+def fedprox():
+    for mu in (0, 0.01, 0.1, 0.5, 5):
+        runs = on_knees(f"fedprox-{mu}", lambda mu=mu: [FedProx(mu)], rounds=3)
+        show(f"FedProx, mu {mu}: drift", mean_of("train/drift", runs))
+
+
+def moon():
+    for mu in (0, 5):
+        runs = on_knees(f"moon-{mu}", lambda mu=mu: [MOON(mu), FeatureSimilarity()], rounds=8)
+        for key in ("global_similarity", "feature_similarity"):
+            show(f"MOON, mu {mu}: {key}", mean_of(f"train/{key}", runs, skip=1))
+
+
+def fedala():
+    runs = on_knees("fedala", lambda: [FedALA()], rounds=8)
+    for key in ("ala_global_loss", "ala_blend_loss", "ala_weight"):
+        show(f"FedALA: {key}", mean_of(f"train/{key}", runs, skip=1))
+    show("FedALA: global model's validation loss", [results["val"]["loss"] for results in runs])
+    pooled = []
+    for results in runs:
+        losses = [scores["val"]["loss"] for scores in results["personal"]["clients"].values()]
+        pooled.append(np.average(losses, weights=class_counts(results).sum(1)))
+    show("FedALA: blends' validation loss", pooled)
+
+
+def cucb():
+    def report(title, runs, first_visits):
+        show(f"CUCB, {title}: correlation", mean_of("cucb/mix_correlation", runs, first_visits))
+        show(f"CUCB, {title}: skew of its cohorts", mean_of("cucb/cohort_skew", runs, first_visits))
+        random, rng = [], np.random.default_rng(0)
+        for results in runs:
+            counts, size = class_counts(results), len(results["rows"][0]["cohort"])
+            mixes = counts / counts.sum(1, keepdims=True)
+            cohorts = np.array(
+                [rng.choice(mixes, size, replace=False).mean(0) for _ in range(2000)]
+            )
+            random.append(np.abs(cohorts - 1 / counts.shape[1]).sum(1).mean() / 2)
+        show(f"CUCB, {title}: skew of random cohorts", random)
+
+    partition, settings = Dirichlet(0.5, num_clients=20), {"rounds": 10, "clients_per_round": 5}
+    report("CIFAR-10", on_cifar("cucb", lambda: [CUCB()], partition, thesis_model, **settings), 4)
+    data = FederatedData(ImageFolder(KNEES), partition)
+    for head in (CrossEntropy, Binomial, OrdinalEncoding):
+        name = f"cucb-{head.__name__}"
+        runs = [run(name, seed, Client(head=head()), data, CUCB(), **settings) for seed in SEEDS]
+        report(f"knees, {head.__name__}", runs, 4)
+
+
+def climb():
+    partition = MinorityClasses([0, 1, 2], keep=0.1, mixed=0.2, num_clients=50)
+    for name, method in (("FedAvg", list), ("CLIMB", lambda: [CLIMB(lr=0.2, period=2)])):
+        runs = on_cifar(f"climb-{name}", method, partition, thesis_model, rounds=40)
+        show(f"{name}: rare recall", [np.mean(r["test"]["per_class_recall"][:3]) for r in runs])
+        show(f"{name}: balanced accuracy", [r["test"]["balanced_accuracy"] for r in runs])
+        holders = [
+            np.flatnonzero(class_counts(r)[:, :3].sum(1) > class_counts(r).sum(1) / 2) for r in runs
+        ]
+        weights = [
+            50 * np.mean([results["rows"][-1][f"client/{client}/weight"] for client in clients])
+            for results, clients in zip(runs, holders, strict=True)
+        ]
+        show(f"{name}: last weight of the clients with mostly rare classes", weights)
+
+
+def fedfed():
+    def model():
+        return Client(head=CrossEntropy())
+
+    partition = Dirichlet(0.1, num_clients=10)
+    for name, method in (("FedAvg", list), ("FedFed", lambda: [FedFed(rounds=8)])):
+        runs = on_cifar(f"fedfed-{name}", method, partition, model, rounds=10)
+        show(f"{name}: balanced accuracy", [r["test"]["balanced_accuracy"] for r in runs])
+    scores = [trained_on_release(results["folder"] / "stages/distillation") for results in runs]
+    show(
+        "Trained on the release alone: accuracy on test images released alike",
+        [s[0] for s in scores],
+    )
+    show("Trained on the release alone: accuracy on the test images", [s[1] for s in scores])
+
+
+def trained_on_release(stage, steps=1500):
+    """ConvNet's accuracy after training on the pool, without one real image."""
+    shape, cpu, rng = (3, 32, 32), torch.device("cpu"), np.random.default_rng(0)
+    pool, model = Pool(stage, 2, shape), Client(ConvNet(), CrossEntropy(), mean=0.0)
+    model.build(shape, 10, seed=0)
+    optimizer = model.to(memory_format=torch.channels_last).configure_optimizers()
+    for step in range(steps):
+        optimizer.zero_grad()
+        model.training_step(pool.draw(step % 2, 32, rng, cpu), step)["loss"].backward()
+        optimizer.step()
+    distiller = Distiller(shape, 10, [0.2], None, None, None).eval()
+    distiller.load_state_dict(torch.load(stage / "last.ckpt", weights_only=True)["state_dict"])
+    test = prepare(FederatedData(FifthOfCIFAR(CIFAR)), 0).samples("test", cpu)
+    ((images, labels),) = test.batches(len(test))
+    with torch.no_grad():
+        released = distiller.split(images)[1] + 0.2 * torch.randn_like(images)
+        return [
+            (model(x).argmax(1) == labels).float().mean().item() for x in (released, images - 0.5)
+        ]
+
+
+if __name__ == "__main__":
+    KNEES, CIFAR, *chosen = sys.argv[1:]
+    for experiment in (fedprox, moon, fedala, cucb, climb, fedfed):
+        if not chosen or experiment.__name__ in chosen:
+            experiment()

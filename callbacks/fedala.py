@@ -1,0 +1,132 @@
+import time
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl_lightning.errors import require, require_at_least, require_share
+from fl_lightning.hooks import Batch, Callback, Local, Samples, Setup, Tensors
+
+CONVERGENCE_PASSES = 10
+
+
+class FedALA(Callback):
+    """A client starts from θ_k + (θ − θ_k)⊙W on the last tensors, and θ below (Zhang et al., 2023).
+
+    W starts at 1, and lasts between rounds. For each batch of a sample of the client's data,
+    W ← clip(W − η·g⊙(θ − θ_k), 0, 1), where g is the loss gradient at the blend. The blend is also
+    the client's personal model. Unlike the source, W is learnt in eval mode and without
+    augmentation, so that a blend within the head needs the backbone's features only once.
+
+    Args:
+        layers: How many of the last parameter tensors are blended.
+        fraction: The share of the client's data that W is learnt on.
+        lr: η.
+        threshold: The first time, passes repeat until the losses of the last ten have a standard
+            deviation below this. Later rounds make one pass.
+        max_passes: The most passes that the first time may take.
+    """
+
+    def __init__(
+        self,
+        layers: int = 2,
+        fraction: float = 0.8,
+        lr: float = 1.0,
+        threshold: float = 0.1,
+        max_passes: int = 100,
+    ) -> None:
+        require_at_least(1, layers=layers, max_passes=max_passes)
+        require_at_least(0, lr=lr, threshold=threshold)
+        require_share(fraction=fraction)
+        self.layers = layers
+        self.fraction = fraction
+        self.lr = lr
+        self.threshold = threshold
+        self.max_passes = max_passes
+
+    def setup(self, setup: Setup) -> None:
+        trainable = [
+            (name, tensor)
+            for name, tensor in setup.module.named_parameters()
+            if tensor.requires_grad and name.startswith(("backbone.", "head."))
+        ]
+        require(
+            self.layers <= len(trainable),
+            f"FedALA's layers is {self.layers}, but the model trains {len(trainable)} tensors",
+        )
+        self._blended: Tensors = dict(trainable[-self.layers :])
+
+    def on_client_start(self, local: Local) -> None:
+        self._weights = self._start_from_blend(local)
+
+    def on_client_end(self, local: Local) -> None:
+        local.save_state(self, {"trained": self._blended, "weights": self._weights})
+
+    def personalize(self, local: Local) -> None:
+        self._start_from_blend(local)
+
+    def _start_from_blend(self, local: Local) -> Tensors | None:
+        """Learn W and put the blend in the module. A client's first round has nothing to blend."""
+        if not (state := local.load_state(self)):
+            return None
+        started = time.perf_counter()
+        trained = state["trained"]
+        weights = state["weights"] or {name: torch.ones_like(trained[name]) for name in trained}
+        count = max(1, int(self.fraction * len(local.train)))
+        sample = local.train.subset(local.rng("ala").permutation(len(local.train))[:count])
+        losses = self._losses(local, sample)
+
+        @torch.no_grad()
+        def blend() -> None:
+            for name, tensor in self._blended.items():
+                torch.lerp(trained[name], local.global_weights[name], weights[name], out=tensor)
+
+        local.log("ala_global_loss", _mean(losses()))
+        blend()
+        history: list[float] = []
+        while len(history) < (1 if state["weights"] else self.max_passes):
+            batch_losses = []
+            for loss, size in losses():
+                gradients = torch.autograd.grad(
+                    loss, list(self._blended.values()), materialize_grads=True
+                )
+                for name, gradient in zip(self._blended, gradients, strict=True):
+                    gap = local.global_weights[name] - trained[name]
+                    weights[name].addcmul_(gradient, gap, value=-self.lr).clamp_(0, 1)
+                blend()
+                batch_losses.append((loss.detach(), size))
+            history.append(_mean(batch_losses))
+            recent = history[-CONVERGENCE_PASSES:]
+            if len(recent) == CONVERGENCE_PASSES and np.std(recent) < self.threshold:
+                break
+        local.log("ala_blend_loss", _mean(losses()))
+        local.log("ala_weight", torch.cat([weight.flatten() for weight in weights.values()]))
+        local.log("ala_passes", len(history))
+        local.log("ala_seconds", time.perf_counter() - started)
+        return weights
+
+    def _losses(self, local: Local, sample: Samples) -> Callable[[], Iterator[tuple[Tensor, int]]]:
+        """A pass over `sample`: each batch's loss under the module as it then is, and its size."""
+        module = local.module
+
+        def features() -> Iterator[Batch]:
+            for images, labels in sample.batches():
+                with local.autocast():
+                    batch = module.features(images).float(), labels
+                yield batch
+
+        cached = None
+        if all(name.startswith("head.") for name in self._blended):
+            with torch.no_grad():
+                cached = list(features())
+        return lambda: (
+            (module.head.loss(module.head(inputs), labels), len(labels))
+            for inputs, labels in cached or features()
+        )
+
+
+@torch.no_grad()
+def _mean(losses: Iterable[tuple[Tensor, int]]) -> float:
+    values, sizes = zip(*losses, strict=True)
+    return float(np.average(torch.stack(values).tolist(), weights=sizes))

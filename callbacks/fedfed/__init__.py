@@ -1,0 +1,3 @@
+from .method import FedFed
+
+__all__ = ["FedFed"]

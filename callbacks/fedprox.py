@@ -1,0 +1,64 @@
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fl_lightning.errors import require_at_least
+from fl_lightning.hooks import Callback, Local, Round, Setup
+
+MU_STEP = 0.1
+FALLS_PER_STEP = 5
+
+
+class FedProx(Callback):
+    """Adds (μ/2)·‖θ_k − θ‖² to the local loss (Li et al., 2020).
+
+    Args:
+        mu: μ, or where it starts if it adapts.
+        adaptive: Add 0.1 to μ when the training loss rises, and take 0.1 off after five falls in
+            a row.
+    """
+
+    def __init__(self, mu: float = 0.5, adaptive: bool = False) -> None:
+        require_at_least(0, mu=mu)
+        self.mu = mu
+        self.adaptive = adaptive
+
+    def setup(self, setup: Setup) -> None:
+        self._state: dict[str, Any] = {"mu": float(self.mu), "loss": None, "falls": 0}
+
+    def on_client_start(self, local: Local) -> None:
+        self._parameters = dict(local.module.named_parameters())
+
+    @torch.no_grad()
+    def on_before_step(self, local: Local, closure: Callable[[], Tensor]) -> None:
+        """Adding the term's gradient, μ·(θ_k − θ), spares a backward pass through it."""
+        trained = {name: p for name, p in self._parameters.items() if p.grad is not None}
+        anchors = [local.global_weights[name] for name in trained]
+        pull = torch._foreach_sub(list(trained.values()), anchors)
+        torch._foreach_add_([p.grad for p in trained.values()], pull, alpha=self._state["mu"])
+
+    def on_client_end(self, local: Local) -> None:
+        local.log("drift", torch.nn.utils.get_total_norm(local.update.values()))
+
+    def on_round_end(self, round: Round) -> None:
+        round.log("fedprox/mu", self._state["mu"])
+        if self.adaptive and "train/loss" in round.metrics:
+            self._state = adapted(self._state, round.metrics["train/loss"])
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._state = state
+
+
+def adapted(state: dict[str, Any], loss: float) -> dict[str, Any]:
+    mu, before = state["mu"], loss if state["loss"] is None else state["loss"]
+    falls = state["falls"] + 1 if loss < before else 0
+    if loss > before:
+        mu += MU_STEP
+    elif falls == FALLS_PER_STEP:
+        mu, falls = max(mu - MU_STEP, 0.0), 0
+    return {"mu": round(mu, 12), "loss": loss, "falls": falls}

@@ -1,0 +1,120 @@
+"""What every method, and every tested pair of methods, must do."""
+
+import math
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from support import assert_same_run, checkpoint, fit, rows, tiny_data, tiny_model
+
+from fl_lightning import callbacks
+from fl_lightning.data import Partition, Phantom
+from fl_lightning.models import Binomial, CrossEntropy, OrdinalEncoding
+from fl_lightning.presets import presets
+
+pytestmark = pytest.mark.usefixtures("without_figures")
+
+# For each method: settings under which it acts within four rounds, and its neutral setting.
+METHODS = {
+    "FedAvg": ({}, {}),
+    "FedProx": ({"adaptive": True}, {"mu": 0.0, "adaptive": False}),
+    "MOON": ({"projection_size": 8}, {"mu": 0.0}),
+    "FedALA": ({"lr": 100.0}, {"lr": 0.0}),
+    "CUCB": ({}, {}),
+    "CLIMB": ({"period": 1, "lr": 1.0}, {"lr": 0.0}),
+    "FedFed": ({"rounds": 2, "clients_per_round": 2}, {"share": 0.0}),
+    "FedAdam": ({}, None),
+    "TrimmedMean": ({"fraction": 0.4}, {"fraction": 0.0}),
+}
+UNIFORM = {"CLIMB", "TrimmedMean"}
+CASES = [*METHODS, "FedProx+CLIMB", "MOON+CLIMB", "MOON+CUCB", "FedALA+FedFed"]
+WITH_NEUTRAL = [case for case in CASES if case != "FedAdam"]
+
+
+def made(case, neutral=False):
+    return [
+        getattr(callbacks, name)(**METHODS[name][0] | (METHODS[name][1] if neutral else {}))
+        for name in case.split("+")
+    ]
+
+
+@pytest.fixture(scope="module")
+def fedavg(tmp_path_factory):
+    hashes = {}
+
+    def weights_of(weighting, cohort):
+        if (weighting, cohort) not in hashes:
+            method, folder = callbacks.FedAvg(weighting), tmp_path_factory.mktemp("fedavg")
+            results = fit(folder, callbacks=[method], clients_per_round=cohort, rounds=4)
+            hashes[weighting, cohort] = results["weights_sha256"]
+        return hashes[weighting, cohort]
+
+    return lambda case, cohort: weights_of(
+        "uniform" if UNIFORM & set(case.split("+")) else "samples", cohort
+    )
+
+
+def test_every_shipped_method_is_under_contract_and_has_a_preset():
+    assert set(METHODS) == set(callbacks.__all__) - {"EarlyStopping"}
+    assert {f"method/{name.lower()}" for name in METHODS} < set(presets())
+
+
+@pytest.mark.parametrize("case", WITH_NEUTRAL)
+def test_the_neutral_setting_is_fedavg(case, fedavg):
+    """CUCB is neutral when everyone takes part."""
+    cohort = None if "CUCB" in case else 3
+    results = fit(callbacks=made(case, neutral=True), clients_per_round=cohort, rounds=4)
+    assert results["weights_sha256"] == fedavg(case, cohort)
+
+
+@pytest.mark.parametrize("cohort", [None, 3])
+@pytest.mark.parametrize("case", CASES)
+def test_workers_and_interruptions_change_nothing(case, cohort, fedavg):
+    run = partial(fit, clients_per_round=cohort, rounds=4)
+    results = run("whole", callbacks=made(case))
+    run("parts", callbacks=made(case), devices=2, rounds=2)
+    run("parts", callbacks=made(case), devices=2)
+    assert_same_run("parts", "whole")
+    is_neutral = case == "FedAvg" or (case == "CUCB" and cohort is None)
+    assert (results["weights_sha256"] == fedavg(case, cohort)) == is_neutral
+
+
+class Awkward(Partition):
+    """After validation takes its share: 1, 3 and batch + 1 samples, two classes only, the rest."""
+
+    def assign(self, labels, num_classes, rng):
+        owners = np.where(labels < 2, rng.randint(3, 5, len(labels)), 4)
+        owners[:16] = [0] + [1] * 4 + [2] * 11
+        return owners
+
+
+@pytest.mark.parametrize("head", [Binomial, CrossEntropy, OrdinalEncoding])
+@pytest.mark.parametrize("case", CASES)
+def test_every_head_trains_with_awkward_clients(case, head):
+    # The last map of these images is one pixel, on which one sample has no batch statistics.
+    data = tiny_data(source=Phantom(train_size=150, test_size=10, side=8), partition=Awkward())
+    model = tiny_model(head=head(), optimizer=partial(torch.optim.Adam, lr=0.01))
+    fit(model=model, data=data, callbacks=made(case), rounds=4)
+    assert all(tensor.isfinite().all() for tensor in checkpoint()["state_dict"].values())
+    assert all(math.isfinite(row[f"client/{k}/loss"]) for row in rows() for k in range(5))
+    assert rows()[-1]["train/loss"] < rows()[0]["train/loss"]
+
+
+@pytest.mark.parametrize(
+    ("accelerator", "precision"),
+    [
+        ("cpu", "bf16-mixed"),
+        pytest.param("cuda", "32-true", marks=pytest.mark.gpu),
+        pytest.param("cuda", "bf16-mixed", marks=pytest.mark.gpu),
+        pytest.param("cuda", "16-mixed", marks=pytest.mark.gpu),
+    ],
+)
+@pytest.mark.parametrize("case", ["FedProx+MOON+FedALA+CUCB+CLIMB+FedFed+FedAdam", "TrimmedMean"])
+def test_methods_in_other_precisions_and_on_cuda(case, accelerator, precision):
+    settings = {"accelerator": accelerator, "precision": precision, "deterministic": True}
+    run = partial(fit, clients_per_round=3, **settings)
+    run("whole", callbacks=made(case))
+    run("parts", callbacks=made(case), devices=2, rounds=2)
+    run("parts", callbacks=made(case))
+    assert_same_run("parts", "whole")
