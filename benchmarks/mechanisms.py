@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from fl_lightning.callbacks import CLIMB, CUCB, MOON, FedALA, FedFed, FedProx
+from fl_lightning.callbacks.cucb import balanced_cohort
 from fl_lightning.callbacks.fedfed.distiller import Distiller
 from fl_lightning.callbacks.fedfed.release import Pool
 
@@ -32,6 +33,7 @@ from fl_lightning.models import Binomial, ConvNet, CrossEntropy, OrdinalEncoding
 
 RUNS = Path("runs/mechanisms")
 SEEDS = (0, 1, 2)
+SGD = partial(torch.optim.SGD, lr=0.1)
 
 
 class FifthOfCIFAR(Source):
@@ -95,7 +97,11 @@ def on_cifar(name, method, partition, model, **settings):
 
 
 def thesis_model():
-    return Client(ConvNet(), CrossEntropy(), partial(torch.optim.SGD, lr=0.1))
+    return Client(ConvNet(), CrossEntropy(), SGD)
+
+
+def small_model():
+    return Client(head=CrossEntropy())
 
 
 def fedprox():
@@ -105,10 +111,21 @@ def fedprox():
 
 
 def moon():
+    def model():
+        return Client(ConvNet(), CrossEntropy(), partial(torch.optim.SGD, lr=0.01, momentum=0.9))
+
+    skewed, settings = Dirichlet(0.1, num_clients=10), {"rounds": 6, "precision": "bf16-mixed"}
     for mu in (0, 5):
-        runs = on_knees(f"moon-{mu}", lambda mu=mu: [MOON(mu), FeatureSimilarity()], rounds=8)
-        for key in ("global_similarity", "feature_similarity"):
-            show(f"MOON, mu {mu}: {key}", mean_of(f"train/{key}", runs, skip=1))
+
+        def method(mu=mu):
+            return [MOON(mu), FeatureSimilarity()]
+
+        for title, runs in (
+            ("CIFAR-10", on_cifar(f"moon-cifar-{mu}", method, skewed, model, **settings)),
+            ("knees", on_knees(f"moon-{mu}", method, rounds=8)),
+        ):
+            for key in ("feature_similarity", "global_similarity", "contrastive_loss"):
+                show(f"MOON, {title}, mu {mu}: {key}", mean_of(f"train/{key}", runs, skip=1))
 
 
 def fedala():
@@ -124,51 +141,59 @@ def fedala():
 
 
 def cucb():
-    def report(title, runs, first_visits):
-        show(f"CUCB, {title}: correlation", mean_of("cucb/mix_correlation", runs, first_visits))
-        show(f"CUCB, {title}: skew of its cohorts", mean_of("cucb/cohort_skew", runs, first_visits))
-        random, rng = [], np.random.default_rng(0)
-        for results in runs:
-            counts, size = class_counts(results), len(results["rows"][0]["cohort"])
-            mixes = counts / counts.sum(1, keepdims=True)
-            cohorts = np.array(
-                [rng.choice(mixes, size, replace=False).mean(0) for _ in range(2000)]
-            )
-            random.append(np.abs(cohorts - 1 / counts.shape[1]).sum(1).mean() / 2)
-        show(f"CUCB, {title}: skew of random cohorts", random)
+    clients, size, first_visits = 20, 5, 4
 
-    partition, settings = Dirichlet(0.5, num_clients=20), {"rounds": 10, "clients_per_round": 5}
-    report("CIFAR-10", on_cifar("cucb", lambda: [CUCB()], partition, thesis_model, **settings), 4)
+    def skew(mixes, cohorts):
+        return np.abs(mixes[np.array(cohorts)].mean(1) - 1 / mixes.shape[1]).sum(1).mean() / 2
+
+    def report(title, runs):
+        for key in ("mix_correlation", "cohort_skew"):
+            show(f"CUCB, {title}: {key}", mean_of(f"cucb/{key}", runs, first_visits))
+        random, informed, rng = [], [], np.random.default_rng(0)
+        for counts in map(class_counts, runs):
+            mixes, everyone = counts / counts.sum(1, keepdims=True), list(range(clients))
+            random.append(
+                skew(mixes, [rng.choice(clients, size, replace=False) for _ in range(2000)])
+            )
+            picks = [balanced_cohort(mixes + 1e-3, [first], everyone, size) for first in everyone]
+            informed.append(skew(mixes, picks))
+        show(f"CUCB, {title}: skew of random cohorts", random)
+        show(f"CUCB, {title}: skew if it knew the true mixes", informed)
+
+    partition = Dirichlet(0.5, num_clients=clients)
+    settings = {"rounds": 10, "clients_per_round": size}
+    report("CIFAR-10", on_cifar("cucb", lambda: [CUCB()], partition, thesis_model, **settings))
     data = FederatedData(ImageFolder(KNEES), partition)
-    for head in (CrossEntropy, Binomial, OrdinalEncoding):
-        name = f"cucb-{head.__name__}"
-        runs = [run(name, seed, Client(head=head()), data, CUCB(), **settings) for seed in SEEDS]
-        report(f"knees, {head.__name__}", runs, 4)
+    for prefix, optimizer in (("cucb", torch.optim.Adam), ("cucb-sgd", SGD)):
+        for head in (CrossEntropy, Binomial, OrdinalEncoding):
+            name = f"{prefix}-{head.__name__}"
+            runs = [
+                run(name, seed, Client(head=head(), optimizer=optimizer), data, CUCB(), **settings)
+                for seed in SEEDS
+            ]
+            report(f"knees, {name}", runs)
 
 
 def climb():
-    partition = MinorityClasses([0, 1, 2], keep=0.1, mixed=0.2, num_clients=50)
-    for name, method in (("FedAvg", list), ("CLIMB", lambda: [CLIMB(lr=0.2, period=2)])):
-        runs = on_cifar(f"climb-{name}", method, partition, thesis_model, rounds=40)
+    partition = MinorityClasses([0, 1, 2], keep=0.1, mixed=0.2, num_clients=20)
+    for name, method in (("FedAvg", list), ("CLIMB", lambda: [CLIMB(lr=1.0, period=1)])):
+        runs = on_cifar(f"climb-{name}", method, partition, small_model, rounds=25)
         show(f"{name}: rare recall", [np.mean(r["test"]["per_class_recall"][:3]) for r in runs])
         show(f"{name}: balanced accuracy", [r["test"]["balanced_accuracy"] for r in runs])
         holders = [
             np.flatnonzero(class_counts(r)[:, :3].sum(1) > class_counts(r).sum(1) / 2) for r in runs
         ]
         weights = [
-            50 * np.mean([results["rows"][-1][f"client/{client}/weight"] for client in clients])
+            20 * np.mean([results["rows"][-1][f"client/{client}/weight"] for client in clients])
             for results, clients in zip(runs, holders, strict=True)
         ]
         show(f"{name}: last weight of the clients with mostly rare classes", weights)
 
 
 def fedfed():
-    def model():
-        return Client(head=CrossEntropy())
-
     partition = Dirichlet(0.1, num_clients=10)
     for name, method in (("FedAvg", list), ("FedFed", lambda: [FedFed(rounds=8)])):
-        runs = on_cifar(f"fedfed-{name}", method, partition, model, rounds=10)
+        runs = on_cifar(f"fedfed-{name}", method, partition, small_model, rounds=20)
         show(f"{name}: balanced accuracy", [r["test"]["balanced_accuracy"] for r in runs])
     scores = [trained_on_release(results["folder"] / "stages/distillation") for results in runs]
     show(

@@ -136,7 +136,9 @@ def test_a_script_needs_no_main_guard_and_runs_once():
         "runs = [fit(f'on{n}', devices=n, callbacks=[Marks()]) for n in (2, 3)]\n"
         "print(len({run['weights_sha256'] for run in runs}))"
     )
-    (output,) = together(([sys.executable, "script.py"], {}))
+    deep = Path("a-temporary-folder-too-deep-for-a-socket" * 3).absolute()
+    deep.mkdir()
+    (output,) = together(([sys.executable, "script.py"], {"TMPDIR": str(deep)}))
     assert output.count("top\n") == 1
     assert output.endswith("\n1\n")
 

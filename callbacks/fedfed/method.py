@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -110,6 +112,10 @@ class FedFed(Callback):
         )
         release = Release(self._folder, self.share, privacy)
         setup.add_stage(Stage(STAGE, module, callbacks=[FedAvg(), release], **self._schedule))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Workers map the pool for themselves: pickling it would copy it whole."""
+        return vars(self) | {"_pool": None}
 
     def on_batch(self, local: Local, images: Tensor, labels: Tensor) -> Batch:
         if not self.share:
