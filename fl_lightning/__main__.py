@@ -36,6 +36,8 @@ def main() -> None:
         print(f"fl-lightning {__version__}")
         return
     signal.signal(signal.SIGTERM, _terminate)
+    # A shell starts background jobs with SIGINT ignored, and `kill -INT` should still end a run.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     warnings.formatwarning = _one_line_warning
     try:
         _run(arguments)
@@ -57,7 +59,10 @@ def _run(arguments: list[str]) -> None:
     if command == "fit" and _may_start_workers(arguments):
         # The workers' import of Lightning then runs beside ours, not after it.
         worker_context()
+        # The server inherits this, and so prints no traceback on a Ctrl-C during that import.
+        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
         forkserver.ensure_running()
+        signal.signal(signal.SIGINT, handler)
     # The user's own classes may lie in the current folder. Last, so that they shadow nothing.
     sys.path.append(str(Path.cwd()))
     from fl_lightning.cli import FederatedCLI

@@ -57,7 +57,8 @@ def undisturbed(tmp_path_factory):
 def test_a_signalled_run_ends_whole_and_resumes_with_the_same_bits(
     undisturbed, victim, number, status, message, resume_on
 ):
-    with started(COMMAND, *FIT, "--trainer.devices=2", HOLD_ROUND="3") as process:
+    in_the_background = ["sh", "-c", 'trap "" INT; exec "$@"', "sh", COMMAND]
+    with started(*in_the_background, *FIT, "--trainer.devices=2", HOLD_ROUND="3") as process:
         wait_until(lambda: Path("held-0").exists() and Path("held-1").exists())
         with pytest.raises(InputError, match="another process is running"):
             cli(*FIT, "--trainer.devices=1")

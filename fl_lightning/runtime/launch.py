@@ -115,9 +115,13 @@ def _start(job: Callable[[Workers], object], seats: list[_Seat], children: list[
             "create such objects in a callback's setup(), or set trainer.devices=1"
         ) from error
     context = worker_context()
+    ignored = signal.getsignal(signal.SIGINT) == signal.SIG_IGN
+    on_interrupt = signal.SIG_IGN if ignored else signal.SIG_DFL
     for seat in seats:
         ours, theirs = context.Pipe()
-        process = context.Process(target=_serve, args=(seat, theirs, dict(os.environ)))
+        process = context.Process(
+            target=_serve, args=(seat, theirs, dict(os.environ), on_interrupt)
+        )
         with _main_module_hidden():
             process.start()
         theirs.close()
@@ -152,10 +156,12 @@ def _watch(children: list[_Child], lost: threading.Event, finished: threading.Ev
                 os._exit(1)
 
 
-def _serve(seat: _Seat, pipe: Connection, environment: dict[str, str]) -> None:
+def _serve(
+    seat: _Seat, pipe: Connection, environment: dict[str, str], on_interrupt: signal.Handlers
+) -> None:
     os.environ.clear()
     os.environ.update(environment)
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, on_interrupt)
     # The first worker meets the same warnings, and shows them.
     warnings.simplefilter("ignore")
     threading.Thread(target=_exit_with_parent, daemon=True).start()
