@@ -15,7 +15,7 @@ from fl_lightning.local import Site, Visit
 from fl_lightning.runtime.dispatch import name_of
 from fl_lightning.runtime.summation import UpdateSum, check_range, exchange
 from fl_lightning.runtime.transfer import to_host
-from fl_lightning.seeding import generator, reseed
+from fl_lightning.seeding import generator, reseed, streams
 from fl_lightning.selection import Selection
 
 Result = TypeVar("Result")
@@ -36,7 +36,7 @@ class FederatedRound(Round):
         self._site = site
         self._callbacks = site.stage.callbacks
         self._key = (site.seed, site.stage.name, number, "server")
-        self._generators: dict[str, np.random.Generator] = {}
+        self._streams = streams(*self._key)
         self._maps = 0
 
     def run(self, selection: Selection) -> None:
@@ -61,9 +61,7 @@ class FederatedRound(Round):
         self.log("round_seconds", time.perf_counter() - started)
 
     def rng(self, purpose: str) -> np.random.Generator:
-        if purpose not in self._generators:
-            self._generators[purpose] = generator(*self._key, "hook", purpose)
-        return self._generators[purpose]
+        return self._streams(purpose)
 
     def log(self, name: str, value: Any) -> None:
         require(name != "round", "a callback cannot log under the name 'round'")

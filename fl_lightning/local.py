@@ -19,7 +19,7 @@ from fl_lightning.runtime.client_state import ClientStates
 from fl_lightning.runtime.dispatch import name_of
 from fl_lightning.runtime.weights import GlobalWeights
 from fl_lightning.runtime.workers import Workers
-from fl_lightning.seeding import generator, reseed
+from fl_lightning.seeding import generator, reseed, streams
 
 # A client takes few steps, and PyTorch's own starting scale would spend the first on overflows.
 INITIAL_LOSS_SCALE = 2.0**10
@@ -69,7 +69,7 @@ class Visit(Local):
         self._site = site
         self._throw_away = throw_away
         self._key = (site.seed, site.stage.name, round, client, purpose)
-        self._generators: dict[str, np.random.Generator] = {}
+        self._streams = streams(*self._key)
         self._logged: dict[str, list[tuple[Tensor | float, int]]] = {}
         self._fabric = site.workers.fabric
         self._scaler = None
@@ -82,9 +82,7 @@ class Visit(Local):
         reseed(*self._key)
 
     def rng(self, purpose: str) -> np.random.Generator:
-        if purpose not in self._generators:
-            self._generators[purpose] = generator(*self._key, "hook", purpose)
-        return self._generators[purpose]
+        return self._streams(purpose)
 
     def log(self, name: str, value: Tensor | float, count: int = 1) -> None:
         value = value.detach().clone() if isinstance(value, Tensor) else value

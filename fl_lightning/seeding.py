@@ -2,6 +2,8 @@
 
 import hashlib
 import random
+from collections.abc import Callable
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -14,6 +16,11 @@ def derive_seed(*key: int | str) -> int:
 
 def generator(*key: int | str) -> np.random.Generator:
     return np.random.default_rng(derive_seed(*key))
+
+
+def streams(*key: int | str) -> Callable[[str], np.random.Generator]:
+    """Gives hooks a generator for each purpose, which later calls continue."""
+    return cache(partial(generator, *key, "hook"))
 
 
 def reseed(*key: int | str) -> None:
