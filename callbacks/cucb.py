@@ -6,7 +6,7 @@ import torch
 from numpy.typing import NDArray
 
 from fl_lightning.errors import require, require_at_least
-from fl_lightning.hooks import Callback, Local, Round, Setup
+from fl_lightning.hooks import Callback, Local, Round, Setup, own_parameters
 
 SMALLEST_GRADIENT = 1e-30
 
@@ -69,11 +69,7 @@ class CUCB(Callback):
     def on_client_end(self, local: Local) -> None:
         """This is the server's work. It is done here, where the returned model already lies."""
         module = local.module
-        tensors = [
-            tensor
-            for name, tensor in module.named_parameters()
-            if tensor.requires_grad and name.startswith(("backbone.", "head."))
-        ]
+        tensors = list(own_parameters(module).values())
         sizes = []
         for samples in self._auxiliary:
             for tensor in tensors:
@@ -89,10 +85,9 @@ class CUCB(Callback):
         for client, report in round.reports.items():
             mix = report["class_mix"]
             self._visits[client] += 1
-            self._rewards[client] += (1 / imbalance(mix) - self._rewards[client]) / self._visits[
-                client
-            ]
-            self._mixes[client] += (mix - self._mixes[client]) / self._visits[client]
+            visits = self._visits[client]
+            self._rewards[client] += (1 / imbalance(mix) - self._rewards[client]) / visits
+            self._mixes[client] += (mix - self._mixes[client]) / visits
         if round.reports:
             self._log(round, list(round.reports))
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fl_lightning.errors import require, require_at_least, require_share
-from fl_lightning.hooks import Batch, Callback, Local, Samples, Setup, Tensors
+from fl_lightning.hooks import Batch, Callback, Local, Samples, Setup, Tensors, own_parameters
 
 CONVERGENCE_PASSES = 10
 
@@ -46,11 +46,7 @@ class FedALA(Callback):
         self.max_passes = max_passes
 
     def setup(self, setup: Setup) -> None:
-        trainable = [
-            (name, tensor)
-            for name, tensor in setup.module.named_parameters()
-            if tensor.requires_grad and name.startswith(("backbone.", "head."))
-        ]
+        trainable = list(own_parameters(setup.module).items())
         require(
             self.layers <= len(trainable),
             f"FedALA's layers is {self.layers}, but the model trains {len(trainable)} tensors",

@@ -16,6 +16,9 @@ from fl_lightning.models.heads import Binomial, Head
 from fl_lightning.models.optimizers import OptimizerFactory
 from fl_lightning.seeding import reseed
 
+# The names of the model itself start with these, unlike those of what callbacks add to it.
+OWN_PARTS = ("backbone.", "head.")
+
 
 class Client(LightningModule):
     """A backbone under a shared head.

@@ -18,7 +18,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from fl_lightning.client import Client
+from fl_lightning.client import OWN_PARTS, Client
 from fl_lightning.configurable import Configurable
 from fl_lightning.data.samples import Batch, ClientData, Samples
 from fl_lightning.errors import InputError, require, require_at_least, suggestion
@@ -337,6 +337,15 @@ class Callback(Configurable):
                     f"{cls.__name__}.{name} is no hook{suggestion(name, hooks)}. "
                     "If it is a helper, start its name with an underscore"
                 )
+
+
+def own_parameters(module: Client) -> Tensors:
+    """The backbone's and the head's trainable parameters, in order."""
+    return {
+        name: tensor
+        for name, tensor in module.named_parameters()
+        if tensor.requires_grad and name.startswith(OWN_PARTS)
+    }
 
 
 def stage_folder(run_folder: Path, name: str) -> Path:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from fl_lightning.client import OWN_PARTS
 from fl_lightning.errors import InputError, require
 
 Tensors = dict[str, Tensor]
@@ -130,7 +131,7 @@ def weights_sha256(state: Mapping[str, Tensor]) -> str:
     """The hash of a model's backbone and head, without callbacks' additions."""
     digest = hashlib.sha256()
     for name in sorted(state):
-        if name.startswith(("backbone.", "head.")):
+        if name.startswith(OWN_PARTS):
             tensor = state[name].detach().cpu().contiguous()
             digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
             digest.update(tensor.flatten().view(torch.uint8).numpy().tobytes())
