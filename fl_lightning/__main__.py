@@ -1,18 +1,19 @@
 """The `fl-lightning` command. It does what it can before Lightning's slow import."""
 
-import signal
 import sys
 import textwrap
-import warnings
-from multiprocessing import forkserver
+from collections.abc import Iterable
+from importlib import import_module
 from pathlib import Path
-from types import FrameType
-from typing import Any
 
 from fl_lightning import __version__
+from fl_lightning.console import shorten_warnings
 from fl_lightning.errors import InputError, RunError, suggestion
-from fl_lightning.presets import presets
-from fl_lightning.runtime.cluster import find_placement, worker_context
+from fl_lightning.presets import presets, studies
+from fl_lightning.runtime import scheduler
+from fl_lightning.runtime.cluster import find_placement, is_srun_follower
+from fl_lightning.runtime.forking import warm_up
+from fl_lightning.runtime.signals import Signalled, raise_on_signals
 
 COMMANDS = {
     "fit": "Train, select on validation and test; the same command again resumes",
@@ -20,11 +21,11 @@ COMMANDS = {
     "test": "Score a checkpoint on the test split",
     "predict": "Grade a folder or table of new images with a checkpoint",
     "partition": "Show how the images are dealt to clients, without training",
+    "sweep": "Run what is missing of a study, here or as a SLURM array",
+    "report": "Make a study's tables, figures and comparisons",
+    "dashboard": "Build a study's W&B workspace, and upload its offline runs",
 }
-
-
-class _Terminated(KeyboardInterrupt):
-    pass
+STUDY_COMMANDS = ("sweep", "report", "dashboard")
 
 
 def main() -> None:
@@ -35,18 +36,16 @@ def main() -> None:
     if arguments[0] == "--version":
         print(f"fl-lightning {__version__}")
         return
-    signal.signal(signal.SIGTERM, _terminate)
-    # A shell starts background jobs with SIGINT ignored, and `kill -INT` should still end a run.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    warnings.formatwarning = _one_line_warning
+    raise_on_signals()
+    shorten_warnings()
     try:
-        _run(arguments)
+        try:
+            _run(arguments)
+        except Signalled as interruption:
+            _end_after(interruption.number)
     except (InputError, RunError) as error:
         print(f"error: {' '.join(str(error).splitlines())}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
-    except KeyboardInterrupt as interruption:
-        print("Interrupted. The same command resumes the run", file=sys.stderr)
-        sys.exit(128 + (signal.SIGTERM if isinstance(interruption, _Terminated) else signal.SIGINT))
 
 
 def _run(arguments: list[str]) -> None:
@@ -56,18 +55,28 @@ def _run(arguments: list[str]) -> None:
             f"unknown command {command!r}{suggestion(command, COMMANDS)}: "
             f"choose from {', '.join(COMMANDS)}"
         )
-    if command == "fit" and _may_start_workers(arguments):
-        # The workers' import of Lightning then runs beside ours, not after it.
-        worker_context()
-        # The server inherits this, and so prints no traceback on a Ctrl-C during that import.
-        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
-        forkserver.ensure_running()
-        signal.signal(signal.SIGINT, handler)
     # The user's own classes may lie in the current folder. Last, so that they shadow nothing.
     sys.path.append(str(Path.cwd()))
+    if command in STUDY_COMMANDS:
+        import_module(f"fl_lightning.study.{command}").main(arguments[1:])
+        return
+    if command == "fit" and _may_start_workers(arguments):
+        warm_up()
     from fl_lightning.cli import FederatedCLI
 
     FederatedCLI(arguments)
+
+
+def _end_after(number: int) -> None:
+    if is_srun_follower():
+        # On any other status, srun would kill the first task before it has requeued the job.
+        sys.exit(0)
+    if job := scheduler.job_to_requeue(number):
+        print(f"Every finished round is saved. Requeueing job {job}", file=sys.stderr, flush=True)
+        scheduler.ask("scontrol", "requeue", job)
+    else:
+        print("Interrupted. The same command resumes the run", file=sys.stderr)
+    sys.exit(128 + number)
 
 
 def _may_start_workers(arguments: list[str]) -> bool:
@@ -78,22 +87,20 @@ def _may_start_workers(arguments: list[str]) -> bool:
 
 def _usage() -> str:
     commands = "\n".join(f"  {name:<11}{summary}" for name, summary in COMMANDS.items())
-    names = textwrap.fill(", ".join(presets()), 90, initial_indent="  ", subsequent_indent="  ")
     return (
         "usage: fl-lightning COMMAND [--config FILE_OR_PRESET]... [--SECTION.KEY=VALUE]...\n\n"
         "Federated learning for ordinal and class-imbalanced image classification.\n\n"
-        f"commands:\n{commands}\n\npresets:\n{names}\n\n"
+        f"commands:\n{commands}\n\npresets:\n{_wrapped(presets())}\n\n"
+        f"studies:\n{_wrapped(studies())}\n\n"
         "`fl-lightning fit` runs the built-in example. `fl-lightning COMMAND --help` lists the\n"
         "options, and `--print_config` prints them as YAML."
     )
 
 
-def _terminate(number: int, frame: FrameType | None) -> None:
-    raise _Terminated
-
-
-def _one_line_warning(message: Warning | str, *_: Any, **__: Any) -> str:
-    return f"warning: {message}\n"
+def _wrapped(names: Iterable[str]) -> str:
+    return textwrap.fill(
+        ", ".join(names), 90, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False
+    )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The commands, on LightningCLI."""
 
 import logging
+import re
 from pydoc import locate
 from typing import Any, cast
 
@@ -12,13 +13,13 @@ from fl_lightning import __version__, data, models
 from fl_lightning.client import Client
 from fl_lightning.configurable import Configurable, class_path, remember
 from fl_lightning.data.module import FederatedData
-from fl_lightning.errors import InputError, require
-from fl_lightning.files import absolute, read_text
+from fl_lightning.errors import InputError, require, suggestion
+from fl_lightning.files import absolute
 from fl_lightning.hooks import Callback
 from fl_lightning.inference import load_model_checkpoint
 from fl_lightning.methods import merge_settings, shipped
 from fl_lightning.parse_errors import one_line
-from fl_lightning.presets import find_config
+from fl_lightning.presets import with_configs_read
 from fl_lightning.trainer import FederatedTrainer
 
 DEFAULT_CLASSES = {
@@ -37,6 +38,7 @@ CHOICES: dict[str, tuple[Any, tuple[type, ...]]] = {
     "trainer.callbacks": (shipped, (Callback,)),
 }
 USE_CHECKPOINT = ("validate", "test", "predict")
+ADDRESSED = re.compile(r"--trainer\.callbacks\.(_*[A-Z]\w*)\.([^=]+)(?:=(.*))?", re.DOTALL)
 
 
 class FederatedCLI(LightningCLI):
@@ -45,7 +47,12 @@ class FederatedCLI(LightningCLI):
     def __init__(self, arguments: list[str]) -> None:
         self._command, *self._options = arguments
         logging.getLogger("lightning.fabric.utilities.seed").setLevel(logging.WARNING)
-        common = {"exit_on_error": False, "dump_header": [f"fl-lightning {__version__}"]}
+        common = {
+            "exit_on_error": False,
+            # An abbreviation would hide a misspelling, and break once a similar option is added.
+            "allow_abbrev": False,
+            "dump_header": [f"fl-lightning {__version__}"],
+        }
         super().__init__(
             Client,
             FederatedData,
@@ -77,8 +84,9 @@ class FederatedCLI(LightningCLI):
         parser.set_defaults({key: {"class_path": path} for key, path in DEFAULT_CLASSES.items()})
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        self._parser("predict").set_defaults({"output": "predictions.csv"})
-        options = _with_configs_read(self._options)
+        if self._command == "predict":
+            self._parser("predict").set_defaults({"output": "predictions.csv"})
+        options, addressed = _split_addressed(with_configs_read(self._options))
         if any(option in ("-h", "--help") or option.endswith(".help") for option in options):
             self._parse(options)
         printing = [option for option in options if option.startswith("--print_config")]
@@ -88,6 +96,8 @@ class FederatedCLI(LightningCLI):
         if self._command in USE_CHECKPOINT:
             options = [*_checkpoint_options(self._command, chosen), *options]
             chosen = self._parse(options, defaults=False)[self._command]
+        if reaching := self._reaching(addressed, chosen):
+            chosen = self._parse([*options, *reaching], defaults=False)[self._command]
         self.config = self._parse(["--config", self._settled(chosen), *printing])
         seed = self.config[self._command].seed_everything
         require(0 <= seed < 2**32, f"seed_everything must be from 0 to 2**32 - 1, not {seed}")
@@ -115,19 +125,33 @@ class FederatedCLI(LightningCLI):
         except ArgumentError as error:
             raise self._refusal(error) from error
 
+    def _reaching(self, addressed: list[tuple[str, str, str]], chosen: Namespace) -> list[str]:
+        """Options that name each addressed callback again, which then merges with itself."""
+        paths = {cls.__name__: class_path(cls) for cls in _callbacks(chosen)}
+        options = []
+        for name, setting, value in addressed:
+            if name in paths:
+                options += [f"--trainer.callbacks+={paths[name]}"]
+                options += [f"--trainer.callbacks.{setting}={value}"]
+            else:
+                self._on_absent_callback(name, setting, list(paths))
+        return options
+
+    def _on_absent_callback(self, name: str, setting: str, present: list[str]) -> None:
+        raise InputError(
+            f"trainer.callbacks.{name}.{setting}: the run has no callback {name}"
+            f"{suggestion(name, present)}, only {', '.join(present)}"
+        )
+
     def _settled(self, chosen: Namespace) -> str:
         """What the user chose, as one config. A chosen class inherits no other's defaults."""
         parser = self._parser(self._command)
         for key in DEFAULT_CLASSES:
             if isinstance(entry := chosen.get(key), Namespace):
                 parser.set_defaults({key: {"class_path": entry.class_path}})
-        entries = [
-            (cast(type, locate(entry.class_path)), vars(entry.get("init_args", Namespace())))
-            for entry in chosen.get("trainer.callbacks") or []
-        ]
         chosen["trainer.callbacks"] = [
             Namespace(class_path=class_path(cls), init_args=Namespace(**settings))
-            for cls, settings in merge_settings(entries).items()
+            for cls, settings in _callbacks(chosen).items()
         ]
         return parser.dump(chosen, format="yaml", skip_unset=False, skip_validation=True)
 
@@ -138,6 +162,34 @@ class FederatedCLI(LightningCLI):
             for key, (package, kinds) in CHOICES.items()
         }
         return InputError(one_line(error, keys, classes))
+
+
+class ParsedFit(FederatedCLI):
+    """The objects that `fit` would use. Settings for a callback that it lacks are passed over."""
+
+    def __init__(self, options: list[str]) -> None:
+        super().__init__(["fit", *options])
+
+    @staticmethod
+    def subcommands() -> dict[str, set[str]]:
+        return {"fit": FederatedCLI.subcommands()["fit"]}
+
+    @property
+    def parts(self) -> tuple[FederatedTrainer, Client, FederatedData]:
+        return cast(Any, (self.trainer, self.model, self.datamodule))
+
+    def _on_absent_callback(self, name: str, setting: str, present: list[str]) -> None:
+        pass
+
+    def _run_subcommand(self, subcommand: str) -> None:
+        pass
+
+
+def _callbacks(chosen: Namespace) -> dict[type, dict[str, Any]]:
+    return merge_settings(
+        (cast(type, locate(entry.class_path)), vars(entry.get("init_args", Namespace())))
+        for entry in chosen.get("trainer.callbacks") or []
+    )
 
 
 def _is_choice(cls: type, kinds: tuple[type, ...]) -> bool:
@@ -156,25 +208,15 @@ def _checkpoint_options(command: str, chosen: Namespace) -> list[str]:
     return ["--config", yaml.safe_dump(config)]
 
 
-def _with_configs_read(options: list[str]) -> list[str]:
-    """Replace each config's name by its text: the parser knows neither presets nor encodings."""
-    split = [
-        part
-        for option in options
-        for part in (option.split("=", 1) if option.startswith(("--config=", "-c=")) else [option])
-    ]
-    return [
-        _config_text(option) if previous in ("--config", "-c") else option
-        for previous, option in zip(["", *split], split, strict=False)
-    ]
-
-
-def _config_text(name: str) -> str:
-    path = find_config(name)
-    text = read_text(path)
-    try:
-        content = yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
-    require(content and isinstance(content, dict), f"{path} holds no settings")
-    return text
+def _split_addressed(options: list[str]) -> tuple[list[str], list[tuple[str, str, str]]]:
+    """Take out the options that name a callback's class, as (class, setting, value)."""
+    plain, addressed = [], []
+    remaining = iter(options)
+    for option in remaining:
+        if found := ADDRESSED.fullmatch(option):
+            value = next(remaining, "") if found[3] is None else found[3]
+            addressed.append((found[1], found[2], value))
+        else:
+            # The YAML parser takes no subclass of str.
+            plain.append(str(option))
+    return plain, addressed

@@ -1,7 +1,8 @@
 """Messages to the person who is watching."""
 
+import warnings
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.progress import track
@@ -11,6 +12,13 @@ Item = TypeVar("Item")
 
 def say(text: str) -> None:
     print(text, flush=True)
+
+
+def shorten_warnings() -> None:
+    def one_line(message: Warning | str, *_: Any, **__: Any) -> str:
+        return f"warning: {message}\n"
+
+    warnings.formatwarning = one_line
 
 
 def terminal() -> Console:

@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import json
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +13,10 @@ from typing import Any
 
 from fl_lightning.client import Client
 from fl_lightning.configurable import attributes_of, class_path, components, defaults_of, describe
+from fl_lightning.data.module import FederatedData
 from fl_lightning.errors import listing
-from fl_lightning.models.optimizers import describe_optimizer
-
-Config = dict[str, Any]
+from fl_lightning.models.optimizers import describe_optimizer, trial_optimizer
+from fl_lightning.settings import CIRCUMSTANCES, LOCATIONS, Config, Leaf, leaves, short_name
 
 LIBRARIES = {
     "fl_lightning",
@@ -26,19 +26,6 @@ LIBRARIES = {
     "dlordinal",
     "lightning_utilities",
 }
-# Where and how fast a run goes, and who watches it, change nothing in its result.
-CIRCUMSTANCES = (
-    "trainer.run_dir",
-    "trainer.accelerator",
-    "trainer.devices",
-    "trainer.num_nodes",
-    "trainer.allow_code_change",
-    "trainer.wandb",
-    "data.cache_dir",
-)
-# Data may move between machines: its content is compared instead.
-LOCATIONS = ("data.source.path", "data.source.root", "data.source.split_file")
-SECTIONS = {"trainer": "FederatedTrainer", "model": "Client", "data": "FederatedData"}
 
 
 def describe_run(trainer: object, model: Client, data: object, seed: int) -> Config:
@@ -54,25 +41,34 @@ def describe_run(trainer: object, model: Client, data: object, seed: int) -> Con
     }
 
 
-def default_folder(config: Config) -> Path:
-    """A name that the same command finds again, and that settings added later do not change."""
+def settings_hash(config: Config) -> str:
+    """The same for the same experiment, even once later releases have added settings."""
     chosen = {
         key: float(value) if type(value) is int else value
         for key, value, is_default in _leaves(config)
         if not is_default and not key.startswith(CIRCUMSTANCES)
     }
-    digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()
-    source = config["data"]["source"]["class_path"].rpartition(".")[2].lower()
-    return Path("runs", f"{source}-{digest[:8]}").absolute()
+    return hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()
 
 
-def hash_user_code(*roots: object) -> dict[str, str]:
-    """A hash for each of the user's own classes among the run's objects."""
-    classes = {cls for part in components(roots) for cls in type(part).__mro__}
+def default_folder(config: Config) -> Path:
+    source = short_name(config["data"]["source"]["class_path"]).lower()
+    return Path("runs", f"{source}-{settings_hash(config)[:8]}").absolute()
+
+
+def user_classes(model: Client, data: FederatedData, callbacks: object) -> set[type]:
+    parts = data.source, data.partition, data.augmentation, trial_optimizer(model.optimizer)
     return {
-        class_path(cls): hashlib.sha256(_source_of(cls).encode()).hexdigest()
-        for cls in classes
+        cls
+        for part in components([model, parts, callbacks])
+        for cls in type(part).__mro__
         if cls.__module__.partition(".")[0] not in LIBRARIES | sys.stdlib_module_names
+    }
+
+
+def hash_user_code(classes: set[type]) -> dict[str, str]:
+    return {
+        class_path(cls): hashlib.sha256(_source_of(cls).encode()).hexdigest() for cls in classes
     }
 
 
@@ -108,39 +104,19 @@ class Experiment:
         return listing([name for name in names if self.code.get(name) != stored.code.get(name)])
 
 
-def _leaves(config: Config) -> Iterator[tuple[str, Any, bool]]:
-    """Each setting's dotted key, its value, and whether that is the default."""
-    yield "seed_everything", config["seed_everything"], False
-    for section, name in SECTIONS.items():
-        yield from _arguments(section, config[section], f"fl_lightning.{name}")
+def _leaves(config: Config) -> Iterator[Leaf]:
+    return leaves(config, _defaults)
 
 
-def _arguments(
-    prefix: str, arguments: Mapping[str, Any], of: str
-) -> Iterator[tuple[str, Any, bool]]:
+def _defaults(of: str) -> dict[str, Any]:
     # Only what is imported already: comparing configs must not run the code that they name.
     cls = locate(of) if of.rpartition(".")[0] in sys.modules else None
-    defaults = describe(defaults_of(cls)) if isinstance(cls, type) else {}
-    for name, value in arguments.items():
-        key = f"{prefix}.{name}"
-        if key == "trainer.callbacks":
-            yield key, [entry["class_path"].rpartition(".")[2] for entry in value], False
-            for entry in value:
-                yield from _component(f"{key}.{entry['class_path'].rpartition('.')[2]}", entry)
-        elif isinstance(value, Mapping) and "class_path" in value:
-            yield from _component(key, value)
-        else:
-            yield key, value, name in defaults and value == defaults[name]
-
-
-def _component(key: str, entry: Mapping[str, Any]) -> Iterator[tuple[str, Any, bool]]:
-    yield key, entry["class_path"], False
-    yield from _arguments(key, entry["init_args"], entry["class_path"])
+    return describe(defaults_of(cls)) if isinstance(cls, type) else {}
 
 
 def _shown(value: Any) -> str:
     is_shipped_class = isinstance(value, str) and value.startswith(("fl_lightning.", "torch."))
-    return value.rpartition(".")[2] if is_shipped_class else str(value)
+    return short_name(value) if is_shipped_class else str(value)
 
 
 def _source_of(cls: type) -> str:

@@ -39,7 +39,7 @@ def one_line(error: BaseException, keys: Iterable[str], classes: Mapping[str, li
     reasons = dict.fromkeys(_readable(line) for line in lines if line and not NOISE.match(line))
     if len(reasons) > 1:
         reasons = {line: None for line in reasons if "to a subclass of" not in line} or reasons
-    message = "; ".join(reasons).replace("; expected ", " or ")
+    message = "; ".join(reasons).replace("; expected ", " or ") or lines[-1]
     given = re.search(r"Given value: (?!Namespace|NestedArg|\{)(.*)", text)
     if given and message.startswith("expected"):
         message += f", not {given[1]}"

@@ -47,21 +47,20 @@ class Run:
     wandb: WandB
 
     def __call__(self, workers: Workers) -> dict[str, Any]:
-        data = self.data.for_training(workers.device, pooled=self.centralized)
-        planned, notes = self._set_up(data, workers)
-        stages = [self._stage_run(stage, data, workers) for stage in planned]
+        data, stages, notes = self.set_up(workers)
         main = stages[-1]
         with ExitStack() as cleanup:
             run_id = workers.on_main(lambda: self._claim(cleanup))
-            for stage in stages:
-                stage.resume()
             results = workers.on_main(self.folder.read_results)
-            if results and main.finished and results["rounds"] == main.round:
-                main.restore_best()
+            # This needs no last.ckpt, which a finished run may have dropped.
+            if results and self._is_completed_by(results):
+                main.restore_best(selected=results["best_round"])
                 if workers.is_main:
                     say("This run is complete already")
                     announce(results, self.folder)
                 return results
+            for stage in reversed(stages):
+                stage.resume()
             workers.on_main(lambda: self._begin(run_id, notes, workers))
             mirror = self._mirror(run_id, cleanup) if workers.is_main else None
             for stage in stages:
@@ -69,7 +68,17 @@ class Run:
             outcome = self._test(stages, notes, data, workers)
             return workers.on_main(lambda: publish(outcome, self.data, self.folder, mirror))
 
-    def _set_up(self, data: TrainingData, workers: Workers) -> tuple[list[Stage], list[str]]:
+    def set_up(self, workers: Workers) -> tuple[TrainingData, list[StageRun], list[str]]:
+        """Everything that can be refused before training. Writes nothing."""
+        data = self.data.for_training(workers.device, pooled=self.centralized)
+        planned, notes = self._plan_stages(data, workers)
+        return data, [self._stage_run(stage, data, workers) for stage in planned], notes
+
+    def _is_completed_by(self, results: dict[str, Any]) -> bool:
+        done = results["rounds"]
+        return done == self.rounds or (results["stopped_early"] and done < self.rounds)
+
+    def _plan_stages(self, data: TrainingData, workers: Workers) -> tuple[list[Stage], list[str]]:
         """The stages in order, and what the callbacks have to tell the user."""
         make_resident(self.model, workers.device)
         setup = Setup(
@@ -150,7 +159,7 @@ class Run:
         main = stages[-1]
         rounds, stopped = main.round, main.stopped
         last_weights = weights_sha256(self.model.state_dict())
-        main.restore_best()
+        main.restore_best(selected=main.selection.best_round)
         test = self.data.samples("test", workers.device)
         personal = {}
         if implementing(self.callbacks, "personalize"):

@@ -6,6 +6,7 @@ An undefined score is NaN.
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -82,6 +83,23 @@ def auoc(confusion: NDArray) -> float:
             area += (cross - start) * _height(left, (start + cross) / 2)
             area += (end - cross) * _height(right, (cross + end) / 2)
     return max(area, 0.0)
+
+
+def auoc_of_many(confusions: NDArray, steps: int = 64) -> NDArray:
+    """A_UOC for a stack of matrices at once, by the trapezoid rule: within 1e-3 of `auoc`."""
+    totals = confusions.sum(2, keepdims=True)
+    shares, present = confusions / np.maximum(totals, 1), (totals > 0).sum(1, keepdims=True)
+    errors = shares * _distances(confusions[0])
+    offsets = (-shares / (present + errors.sum((1, 2), keepdims=True))).transpose(1, 2, 0)
+    slopes, betas = (errors / present).transpose(1, 2, 0), np.linspace(0, 1, steps + 1)[:, None]
+    above: list[Any] = [0.0] + [math.inf] * len(offsets)
+    for row_offsets, row_slopes in zip(offsets, slopes, strict=True):
+        row: list[Any] = [math.inf]
+        for column, (offset, slope) in enumerate(zip(row_offsets, row_slopes, strict=True)):
+            cheapest = np.minimum(np.minimum(above[column], above[column + 1]), row[column])
+            row.append(cheapest + offset + betas * slope)
+        above = row
+    return 1 + np.trapezoid(above[-1], dx=1 / steps, axis=0)
 
 
 SCORES: dict[str, Callable[[NDArray], float]] = {

@@ -14,6 +14,7 @@ from fl_lightning.data.samples import ClientData
 from fl_lightning.errors import require
 from fl_lightning.federation import FederatedRound
 from fl_lightning.local import Site
+from fl_lightning.runtime import scheduler
 from fl_lightning.runtime.checkpoints import Checkpoint, Checkpoints, load_checkpoint
 from fl_lightning.runtime.dispatch import name_of
 from fl_lightning.runtime.hardware import device_name
@@ -76,12 +77,13 @@ class StageRun:
                 round.run(self.selection)
                 self.round, self.stopped = round.number, round.stopped
                 workers.on_main(partial(self._commit, round.metrics))
+                scheduler.progress.set()
                 if mirror:
                     mirror.log(stage.name, round.metrics)
                     progress.show(round.metrics)
 
-    def restore_best(self) -> None:
-        if self.selection.best_round != self.round:
+    def restore_best(self, selected: int) -> None:
+        if selected != self.round:
             self._restore(
                 self.site.workers.on_main(lambda: load_checkpoint(self._checkpoints.best))
             )

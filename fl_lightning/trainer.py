@@ -11,11 +11,16 @@ from fl_lightning.console import say
 from fl_lightning.data.module import FederatedData, prepare
 from fl_lightning.data.prepared import PreparedData
 from fl_lightning.errors import listing, require, require_at_least
-from fl_lightning.experiment import Experiment, default_folder, describe_run, hash_user_code
+from fl_lightning.experiment import (
+    Experiment,
+    default_folder,
+    describe_run,
+    hash_user_code,
+    user_classes,
+)
 from fl_lightning.files import absolute
 from fl_lightning.hooks import Callback
 from fl_lightning.methods import arrange
-from fl_lightning.models.optimizers import trial_optimizer
 from fl_lightning.run import Run
 from fl_lightning.runtime.checkpoints import Checkpoint
 from fl_lightning.runtime.cluster import find_placement
@@ -124,24 +129,9 @@ class FederatedTrainer:
         seed, hardware = _resolved(seed), self._hardware()
         placement = find_placement(hardware.devices, hardware.num_nodes)
         hardware.device(0)
-        data, experiment, folder = self._prepare(model, datamodule, seed)
-        self._check(model, data)
-        folder.check(experiment, self.allow_code_change)
-        run = Run(
-            experiment=experiment,
-            model=model,
-            data=data,
-            callbacks=self.callbacks,
-            folder=folder,
-            seed=seed,
-            rounds=self.rounds,
-            local_epochs=self.local_epochs,
-            clients_per_round=self.clients_per_round,
-            monitor=self.monitor,
-            centralized=self.centralized,
-            allow_code_change=self.allow_code_change,
-            wandb=self.wandb,
-        )
+        run = self._plan(model, datamodule, seed)
+        data, folder = run.data, run.folder
+        folder.check(run.experiment, self.allow_code_change)
         cohort = 1 if self.centralized else self.clients_per_round or len(data.layout.client_names)
         with hardware.applied():
             resuming = (folder.path / "last.ckpt").exists()
@@ -241,15 +231,35 @@ class FederatedTrainer:
         say(f"partition.csv and partition.png are in {folder.path}")
         return table
 
+    def _plan(
+        self, model: Client, datamodule: FederatedData, seed: int, like: PreparedData | None = None
+    ) -> Run:
+        data, experiment, folder = self._prepare(model, datamodule, seed, like)
+        self._check(model, data)
+        return Run(
+            experiment=experiment,
+            model=model,
+            data=data,
+            callbacks=self.callbacks,
+            folder=folder,
+            seed=seed,
+            rounds=self.rounds,
+            local_epochs=self.local_epochs,
+            clients_per_round=self.clients_per_round,
+            monitor=self.monitor,
+            centralized=self.centralized,
+            allow_code_change=self.allow_code_change,
+            wandb=self.wandb,
+        )
+
     def _prepare(
-        self, model: Client, datamodule: FederatedData, seed: int
+        self, model: Client, datamodule: FederatedData, seed: int, like: PreparedData | None = None
     ) -> tuple[PreparedData, Experiment, RunFolder]:
         config = describe_run(self, model, datamodule, seed)
         self.folder = self.run_dir or default_folder(config)
         folder = RunFolder(self.folder)
-        data = prepare(datamodule, seed)
-        parts = datamodule.source, datamodule.partition, datamodule.augmentation
-        code = hash_user_code(model, parts, self.callbacks, trial_optimizer(model.optimizer))
+        data = prepare(datamodule, seed, like)
+        code = hash_user_code(user_classes(model, datamodule, self.callbacks))
         return data, Experiment(config, data.sha256, code), folder
 
     def _check(self, model: Client, data: PreparedData) -> None:

@@ -4,11 +4,12 @@
 #   sbatch --nodes=2 --gpus-per-node=4 slurm/fit.sbatch --config my.yaml --trainer.run_dir=runs/a
 #
 # Each node gets one task, which starts a worker per GPU, or per core if there is no GPU.
-# Submitting the same line again resumes the run, and so does a requeue.
+# Before its time limit, the job requeues itself and resumes. So does the same line, submitted again.
 #SBATCH --job-name=fl-lightning
 #SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=4
 #SBATCH --time=04:00:00
+#SBATCH --signal=USR1@120
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -euo pipefail

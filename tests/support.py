@@ -91,6 +91,12 @@ def table(path):
         return list(csv.DictReader(file))
 
 
+def wandb_records(file, kind):
+    command = [BIN / "wandb", "leet", "inspect", "--json", file]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    return [record[kind] for record in map(json.loads, lines) if record["type"] == kind]
+
+
 def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 

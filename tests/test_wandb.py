@@ -1,15 +1,13 @@
 """What reaches W&B, read back from real offline runs."""
 
-import json
 import os
-import subprocess
 from pathlib import Path
 
 import psutil
 import pytest
 import wandb
 from fl_lightning.callbacks import CLIMB, CUCB, MOON, FedALA, FedFed, FedProx
-from support import BIN, fit, free_port, results, rows, tiny_data, write_image
+from support import fit, free_port, results, rows, tiny_data, wandb_records, write_image
 from toys import Fault
 
 from fl_lightning import WandB
@@ -31,14 +29,8 @@ def run_files():
     return sorted(Path("run/wandb").glob("offline-run-*/*.wandb"), key=os.path.getmtime)
 
 
-def records(file, kind):
-    command = [BIN / "wandb", "leet", "inspect", "--json", file]
-    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
-    return [record[kind] for record in map(json.loads, lines) if record["type"] == kind]
-
-
 def history(file):
-    logged = [record["item"] for record in records(file, "history")]
+    logged = [record["item"] for record in wandb_records(file, "history")]
     return [row for row in logged if "train/loss" in row]
 
 
@@ -60,14 +52,17 @@ def test_the_run_mirrors_the_metrics_and_holds_nothing_private(tmp_path, capsys,
     for row, mirrored in zip(rows(), history(file), strict=True):
         assert {"val/auoc", "client/1/loss", "client/1/val/amae"} < row.keys()
         assert {key: mirrored.get(key) for key in row} == row
-    run = records(file, "run")[0]
+    run = wandb_records(file, "run")[0]
     assert (run["project"], run["entity"], run["run_group"]) == ("knees", "lab", "pilot")
     assert run["tags"] == ["first"]
     assert run["config"]["update"]["trainer"]["rounds"] == 3
-    summary = dict(item for record in records(file, "summary") for item in record["update"].items())
+    summary = dict(
+        item for record in wandb_records(file, "summary") for item in record["update"].items()
+    )
     assert summary["test/amae"] == results()["test"]["amae"]
     axes = {
-        record.get("glob_name"): record.get("step_metric") for record in records(file, "metric")
+        record.get("glob_name"): record.get("step_metric")
+        for record in wandb_records(file, "metric")
     }
     assert axes["*"] == "round"
 
@@ -146,6 +141,6 @@ def test_methods_figures_and_stages_are_sent_but_no_picture_of_the_data():
     client = f"client/{sent['cohort'][0]}"
     assert {"fedprox/mu", "train/contrastive_loss", "train/ala_weight", "bytes_up"} < sent.keys()
     assert {f"{client}/{name}" for name in ("dual", "weight", "estimated_mix")} < sent.keys()
-    logged = [record["item"] for record in records(file, "history")]
+    logged = [record["item"] for record in wandb_records(file, "history")]
     assert [row["distillation/round"] for row in logged if "distillation/round" in row] == [1, 2]
     assert len(list((file.parent / "files").rglob("*.png"))) == 3

@@ -77,14 +77,20 @@ class FederatedData(LightningDataModule):
         self.cache_dir = None if cache_dir is None else absolute(cache_dir)
 
 
-def prepare(data: FederatedData, seed: int) -> PreparedData:
-    """Read the source, deal it to clients, and decode it unless the cache has it."""
-    catalog = data.source.read()
+def prepare(data: FederatedData, seed: int, like: PreparedData | None = None) -> PreparedData:
+    """Read the source, deal it to clients, and decode it unless the cache has it.
+
+    `like` has the same images, dealt in any way, and spares reading them again.
+    """
+    catalog = like.catalog if like else data.source.read()
     layout = lay_out(
         catalog, data.partition, data.val_fraction, data.test_fraction, seed, data.test_seed
     )
-    folder = data.cache_dir or default_cache_dir()
-    cache = open_cache(as_images(catalog.images), folder, data.image_size, data.channels)
-    # The pixels now live in the cache, and need not travel to the workers.
-    catalog = replace(catalog, images=[cache.path] * cache.count)
+    if like:
+        cache = like.cache
+    else:
+        folder = data.cache_dir or default_cache_dir()
+        cache = open_cache(as_images(catalog.images), folder, data.image_size, data.channels)
+        # The pixels now live in the cache, and need not travel to the workers.
+        catalog = replace(catalog, images=[cache.path] * cache.count)
     return PreparedData(catalog, layout, cache, data.batch_size, data.augmentation)

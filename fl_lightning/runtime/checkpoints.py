@@ -2,28 +2,16 @@
 
 import os
 import shutil
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from fl_lightning.errors import require
 from fl_lightning.files import atomic_write, partial_of, writing
+from fl_lightning.formats import FORMAT_VERSION, require_known_format
 from fl_lightning.runtime.client_state import ClientStates, Manifest
 from fl_lightning.runtime.storage import load_tensors, save_tensors
 
-FORMAT_VERSION = 1
-
 Checkpoint = dict[str, Any]
-
-
-def require_known_format(stored: object, path: Path) -> None:
-    version = stored.get("format_version") if isinstance(stored, Mapping) else None
-    require(isinstance(version, int), f"{path} was not written by fl-lightning")
-    require(
-        version in range(FORMAT_VERSION + 1),
-        f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}: "
-        "upgrade fl-lightning",
-    )
 
 
 def load_checkpoint(path: Path) -> Checkpoint:

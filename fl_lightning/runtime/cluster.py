@@ -1,19 +1,14 @@
 """How this process was started, and what it may use. Light to import."""
 
 import math
-import multiprocessing
-import multiprocessing.util
 import os
-import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing.context import ForkServerContext
 from pathlib import Path
 
 from fl_lightning.errors import InputError, require
 
 SLURM_INTERACTIVE_STEP = 0xFFFFFFFA
-LONGEST_SOCKET_FOLDER = 64
 
 
 @dataclass(frozen=True)
@@ -83,18 +78,9 @@ def available_cores() -> int:
     return max(1, min(limits))
 
 
-def worker_context() -> ForkServerContext:
-    """Workers fork from a server that has imported the engine once, and has never touched CUDA."""
-    # The server's socket lies in multiprocessing's temporary folder, and a long path cannot bind.
-    chosen = tempfile.gettempdir()
-    try:
-        tempfile.tempdir = chosen if len(os.fsencode(chosen)) <= LONGEST_SOCKET_FOLDER else "/tmp"
-        multiprocessing.util.get_temp_dir()
-    finally:
-        tempfile.tempdir = chosen
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["fl_lightning.trainer"])
-    return context
+def is_srun_follower() -> bool:
+    """Whether this is one of a run's several tasks, and not the first, which speaks for them."""
+    return _under_srun() and _number("SLURM_PROCID") > 0
 
 
 def _under_srun() -> bool:

@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 import threading
-import types
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,7 +17,8 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from fl_lightning.errors import InputError, RunError, first_line
-from fl_lightning.runtime.cluster import Placement, worker_context
+from fl_lightning.runtime.cluster import Placement
+from fl_lightning.runtime.forking import end_with_parent, start_process
 from fl_lightning.runtime.hardware import Hardware
 from fl_lightning.runtime.rendezvous import Meeting, assign_ranks, meet, process_group
 from fl_lightning.runtime.workers import WorkerLostError, Workers
@@ -114,16 +114,11 @@ def _start(job: Callable[[Workers], object], seats: list[_Seat], children: list[
             f"the model, data and callbacks cannot be sent to other workers ({first_line(error)}): "
             "create such objects in a callback's setup(), or set trainer.devices=1"
         ) from error
-    context = worker_context()
     ignored = signal.getsignal(signal.SIGINT) == signal.SIG_IGN
     on_interrupt = signal.SIG_IGN if ignored else signal.SIG_DFL
     for seat in seats:
-        ours, theirs = context.Pipe()
-        process = context.Process(
-            target=_serve, args=(seat, theirs, dict(os.environ), on_interrupt)
-        )
-        with _main_module_hidden():
-            process.start()
+        ours, theirs = multiprocessing.Pipe()
+        process = start_process(_serve, seat, theirs, dict(os.environ), on_interrupt)
         theirs.close()
         children.append(_Child(seat.rank, process, ours))
     try:
@@ -133,17 +128,6 @@ def _start(job: Callable[[Workers], object], seats: list[_Seat], children: list[
             child.pipe.recv()
     except (EOFError, OSError) as error:
         raise WorkerLostError("a worker could not start") from error
-
-
-@contextmanager
-def _main_module_hidden() -> Iterator[None]:
-    """Otherwise each worker would run the user's script again, from the top."""
-    main = sys.modules["__main__"]
-    sys.modules["__main__"] = types.ModuleType("__main__")
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = main
 
 
 def _watch(children: list[_Child], lost: threading.Event, finished: threading.Event) -> None:
@@ -164,7 +148,7 @@ def _serve(
     signal.signal(signal.SIGINT, on_interrupt)
     # The first worker meets the same warnings, and shows them.
     warnings.simplefilter("ignore")
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    end_with_parent()
     job: Callable[[Workers], Any] = cloudpickle.loads(pipe.recv_bytes())
     store = seat.meeting.open()
     pipe.send("ready")
@@ -177,10 +161,3 @@ def _serve(
         except (InputError, RunError) as error:
             pipe.send(error)
             sys.exit(1)
-
-
-def _exit_with_parent() -> None:
-    """A parent that is killed outright cannot end its workers."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)

@@ -51,8 +51,8 @@ def plot_partition(
                 axes.text(float(x), float(y), str(count), ha="center", va="center", fontsize=7)
         axes.set(xlim=(-0.6, len(clients) - 0.4), ylim=(-0.6, len(classes) - 0.4))
         axes.set(xlabel="Client", ylabel="Class", title=f"Images held (largest: {held.max():,})")
-        _name_ticks(axes.xaxis, clients)
-        _name_ticks(axes.yaxis, classes)
+        name_ticks(axes.xaxis, clients)
+        name_ticks(axes.yaxis, classes)
 
 
 def plot_curves(target: Path, rows: Iterable[Row], best_round: int) -> None:
@@ -87,8 +87,8 @@ def plot_confusion(target: Path, confusion: NDArray, classes: Sequence[str]) -> 
                 colour = "white" if shares[row, column] > 0.55 else "black"
                 axes.text(column, row, str(count), ha="center", va="center", color=colour)
         axes.set(xlabel="Predicted class", ylabel="True class", title="Test images")
-        _name_ticks(axes.xaxis, classes)
-        _name_ticks(axes.yaxis, classes)
+        name_ticks(axes.xaxis, classes)
+        name_ticks(axes.yaxis, classes)
 
 
 @contextmanager
@@ -103,7 +103,7 @@ def saved_figure(target: Path | BinaryIO, width: float, height: float) -> Iterat
             figure.savefig(target, format="png")
 
 
-def _name_ticks(axis: Axis, names: Sequence[str]) -> None:
+def name_ticks(axis: Axis, names: Sequence[str]) -> None:
     positions = range(0, len(names), -(-len(names) // MAX_TICKS))
     shown = [names[at] if len(names[at]) <= 24 else names[at][:23] + "…" for at in positions]
     slanted = axis.axes.xaxis is axis and max(map(len, shown)) > 4

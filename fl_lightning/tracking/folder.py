@@ -2,20 +2,19 @@
 
 import json
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 
 from fl_lightning.data.prepared import PreparedData
-from fl_lightning.errors import InputError, listing, require
+from fl_lightning.errors import listing, require
 from fl_lightning.experiment import Experiment
-from fl_lightning.files import read_text, write_text, writing
-from fl_lightning.runtime.checkpoints import FORMAT_VERSION, require_known_format
+from fl_lightning.files import write_text
+from fl_lightning.formats import FORMAT_VERSION, read_stored
+from fl_lightning.runtime.locks import held
 from fl_lightning.tracking.figures import plot_partition
 from fl_lightning.tracking.history import to_json
 from fl_lightning.tracking.tables import partition_table, write_csv
@@ -32,20 +31,8 @@ class RunFolder:
         self.results = path / "results.json"
         self._record = path / "run.json"
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """The system releases the lock when its holder dies, however that happens."""
-        lock = FileLock(self.path / ".lock")
-        with writing(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                lock.acquire(blocking=False)
-            except Timeout:
-                raise InputError(f"another process is running in {self.path}") from None
-        try:
-            yield
-        finally:
-            lock.release()
+    def locked(self) -> AbstractContextManager[None]:
+        return held(self.path / ".lock")
 
     def check(self, experiment: Experiment, allow_code_change: bool) -> str:
         """Refuse a folder that holds anything else. Returns the run's id."""
@@ -85,7 +72,7 @@ class RunFolder:
         write_text(self.results, to_json({"format_version": FORMAT_VERSION} | results, 2) + "\n")
 
     def read_results(self) -> dict[str, Any] | None:
-        return _read_json(self.results) if self.results.exists() else None
+        return read_stored(self.results) if self.results.exists() else None
 
     def _stored(self) -> tuple[Experiment | None, str]:
         if not self._record.exists():
@@ -96,7 +83,7 @@ class RunFolder:
                 + ELSEWHERE,
             )
             return None, _new_id()
-        record = _read_json(self._record)
+        record = read_stored(self._record)
         return Experiment(record["config"], record["data_sha256"], record["code"]), record["id"]
 
     def _refuse(self, differences: list[str]) -> None:
@@ -112,12 +99,3 @@ class RunFolder:
 
 def _new_id() -> str:
     return uuid.uuid4().hex[:12]
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path} is damaged: {error}") from error
-    require_known_format(content, path)
-    return content

@@ -22,6 +22,7 @@ from fl_lightning.files import write_text
 from fl_lightning.tracking.history import History, Row
 
 MODES = ("online", "offline", "disabled")
+DEFAULT_PROJECT = "fl-lightning"
 START_SECONDS = 30
 FINISH_SECONDS = 120
 # W&B would otherwise record the command line, the console and paths, which name users' data.
@@ -52,6 +53,7 @@ class WandB:
         name: By default the run folder's name.
         tags: Labels to filter by.
         max_clients: Per-client figures are sent for this many clients; metrics.jsonl has all.
+        labels: Values to group runs by. `sweep` puts the study's axes here.
     """
 
     mode: Literal["online", "offline", "disabled"] | None = None
@@ -61,10 +63,16 @@ class WandB:
     name: str | None = None
     tags: list[str] = field(default_factory=list)
     max_clients: int = 100
+    labels: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         require(self.mode in (None, *MODES), f"wandb.mode must be one of {MODES}, not {self.mode}")
         require_at_least(0, max_clients=self.max_clients)
+
+
+def label_key(axis: str) -> str:
+    """W&B reads a dot in a config's key as a level."""
+    return axis.replace(".", "_")
 
 
 def without_paths(value: Any, key: str = "") -> Any:
@@ -100,7 +108,7 @@ class Mirror:
         return self._mode != "disabled"
 
     def start(self) -> None:
-        if self._mode == "online" and not _has_key():
+        if self._mode == "online" and not has_key():
             self._mode = "offline"
             say(f"W&B has no key, so it runs offline. To upload the run: {self._sync_command}")
         elif self._mode not in ("online", "disabled"):
@@ -171,7 +179,7 @@ class Mirror:
             resume="allow" if self._mode == "online" else None,
             reinit="create_new",
             dir=self._folder,
-            project=self._settings.project or os.environ.get("WANDB_PROJECT") or "fl-lightning",
+            project=self._settings.project or os.environ.get("WANDB_PROJECT") or DEFAULT_PROJECT,
             entity=self._settings.entity,
             group=self._settings.group,
             name=self._settings.name or self._folder.name,
@@ -218,7 +226,7 @@ class Mirror:
         return {}
 
 
-def _has_key() -> bool:
+def has_key() -> bool:
     """Without a key, W&B would wait forever at a prompt."""
     import wandb
 

@@ -3,28 +3,33 @@
 import csv
 import io
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from fl_lightning.data.labels import NUMBER
-from fl_lightning.evaluation import Evaluation
 from fl_lightning.files import write_text
 from fl_lightning.scores import SCORES
 
+if TYPE_CHECKING:
+    from fl_lightning.evaluation import Evaluation
+
+SIGNED_NUMBER = re.compile(r"[+-][\d.,]+(e[+-]?\d+)?", re.IGNORECASE)
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 Table = list[dict[str, Any]]
 
 
 def write_csv(path: Path, table: Table) -> None:
+    write_text(path, csv_text([table[0], *(row.values() for row in table)]))
+
+
+def csv_text(rows: Iterable[Iterable[object]]) -> str:
     text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(_inert, table[0]))
-    writer.writerows(map(_inert, row.values()) for row in table)
-    write_text(path, text.getvalue())
+    csv.writer(text, lineterminator="\n").writerows(map(inert, row) for row in rows)
+    return text.getvalue()
 
 
 def partition_table(counts: NDArray, client_names: Sequence[str]) -> Table:
@@ -35,7 +40,7 @@ def partition_table(counts: NDArray, client_names: Sequence[str]) -> Table:
 
 
 def prediction_table(
-    evaluation: Evaluation, names: Iterable[str], classes: Sequence[str], labelled: bool
+    evaluation: "Evaluation", names: Iterable[str], classes: Sequence[str], labelled: bool
 ) -> Table:
     """Labels and predictions are in the user's own terms."""
     columns = names, evaluation.labels, evaluation.predictions, evaluation.probabilities.tolist()
@@ -48,11 +53,15 @@ def prediction_table(
     ]
 
 
-def aligned(rows: Sequence[Sequence[object]]) -> str:
+def aligned(rows: Sequence[Sequence[object]], left: int = 0) -> str:
+    """The first `left` columns are flush left, and the others flush right."""
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(
-        "  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True))
+        "  ".join(
+            cell.ljust(width) if column < left else cell.rjust(width)
+            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
         for row in cells
     )
 
@@ -70,8 +79,12 @@ def number(value: float | None) -> str:
     return "n/a" if value is None or math.isnan(value) else f"{value:.3f}"
 
 
-def _inert(cell: object) -> object:
+def inert(cell: object) -> object:
     """A spreadsheet would run text that starts like a formula."""
-    if isinstance(cell, str) and cell.startswith(FORMULA_STARTS) and not NUMBER.fullmatch(cell):
+    if (
+        isinstance(cell, str)
+        and cell.startswith(FORMULA_STARTS)
+        and not SIGNED_NUMBER.fullmatch(cell)
+    ):
         return f"'{cell}"
     return cell

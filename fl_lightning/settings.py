@@ -1,0 +1,63 @@
+"""A run's config as a flat list of settings. Light to import."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+Config = dict[str, Any]
+Leaf = tuple[str, Any, bool]
+Defaults = Callable[[str], Mapping[str, Any]]
+
+# Where and how fast a run goes, and who watches it, change nothing in its result.
+CIRCUMSTANCES = (
+    "trainer.run_dir",
+    "trainer.accelerator",
+    "trainer.devices",
+    "trainer.num_nodes",
+    "trainer.allow_code_change",
+    "trainer.wandb",
+    "data.cache_dir",
+)
+# Data may move between machines: its content is compared instead.
+LOCATIONS = ("data.source.path", "data.source.root", "data.source.split_file")
+SECTIONS = {"trainer": "FederatedTrainer", "model": "Client", "data": "FederatedData"}
+
+
+def short_name(class_path: str) -> str:
+    return class_path.rpartition(".")[2]
+
+
+def leaves(config: Config, defaults: Defaults) -> Iterator[Leaf]:
+    """Each setting's dotted key, its value, and whether that is among its class's `defaults`."""
+    yield "seed_everything", config["seed_everything"], False
+    for section, name in SECTIONS.items():
+        yield from _arguments(section, config[section], f"fl_lightning.{name}", defaults)
+
+
+def experiment_settings(config: Config) -> dict[str, Any]:
+    """The settings that bear on the result, by dotted key, apart from the seed."""
+    return {
+        key: value
+        for key, value, _ in leaves(config, lambda _: {})
+        if not key.startswith((*CIRCUMSTANCES, "seed_everything"))
+    }
+
+
+def _arguments(
+    prefix: str, arguments: Mapping[str, Any], of: str, defaults: Defaults
+) -> Iterator[Leaf]:
+    known = defaults(of)
+    for name, value in arguments.items():
+        key = f"{prefix}.{name}"
+        if key == "trainer.callbacks":
+            yield key, [short_name(entry["class_path"]) for entry in value], False
+            for entry in value:
+                yield from _component(f"{key}.{short_name(entry['class_path'])}", entry, defaults)
+        elif isinstance(value, Mapping) and "class_path" in value:
+            yield from _component(key, value, defaults)
+        else:
+            yield key, value, name in known and value == known[name]
+
+
+def _component(key: str, entry: Mapping[str, Any], defaults: Defaults) -> Iterator[Leaf]:
+    yield key, entry["class_path"], False
+    yield from _arguments(key, entry["init_args"], entry["class_path"], defaults)
