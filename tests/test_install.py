@@ -51,7 +51,8 @@ def test_fit_runs_with_a_packaged_preset(origin, tmp_path):
     run(*PIP, "--python=env/bin/python", "install", *OFFLINE, "--ignore-installed", requirement)
     shutil.rmtree("clone")
     assert {path.name for path in packages.iterdir() if "." not in path.name} == {"fl_lightning"}
-    assert (packages / "fl_lightning/slurm/fit.sbatch").exists()
+    for data in ("slurm/*.sbatch", "slurm/*.jinja", "configs/*/*.csv", "study/report/*.jinja"):
+        assert list(packages.glob(f"fl_lightning/{data}"))
     assert str(tmp_path) in run("env/bin/python", "-c", "import fl_lightning; print(fl_lightning)")
 
     Path("callbacks.py").write_text("raise SystemExit('the module of the user was imported')")

@@ -1,0 +1,1 @@
+"""Studies: expanding a grid, running it, and reporting on it."""

@@ -1,0 +1,201 @@
+"""Reading a study file. Light to import."""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fl_lightning.errors import InputError, require, suggestion
+from fl_lightning.formats import FORMAT_VERSION, require_known_format
+from fl_lightning.presets import read_config, studies
+from fl_lightning.settings import SECTIONS
+from fl_lightning.study.plain_yaml import read_yaml
+
+LAYER_KEYS = ("config", "slurm", "axes")
+STUDY_KEYS = ("format_version", "name", "extends", "seeds", "exclude", "report")
+RESERVED_AXES = ("seed", "id", "index", "status")
+SET_BY_SWEEP = {
+    "seed_everything": "list the seeds under seeds",
+    "trainer.run_dir": "choose the study's folder with --folder",
+}
+
+
+@dataclass(frozen=True)
+class Layer:
+    """What the whole study, or one value of an axis, adds to its runs.
+
+    Attributes:
+        options: Of `fit`, with the configs' names replaced by their text.
+        axes: By axis and label, the layers that apply only together with this one.
+    """
+
+    options: list[str] = field(default_factory=list)
+    slurm: dict[str, Any] = field(default_factory=dict)
+    axes: dict[str, dict[str, "Layer"]] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        return math.prod(sum(v.size for v in axis.values()) for axis in self.axes.values())
+
+    def labels(self) -> dict[str, list[str]]:
+        """Every axis at any depth, with its labels in the order written."""
+        found: dict[str, list[str]] = {}
+        for name, axis in self.axes.items():
+            for inner in ({name: list(axis)}, *(layer.labels() for layer in axis.values())):
+                for key, labels in inner.items():
+                    found[key] = list(dict.fromkeys([*found.get(key, []), *labels]))
+        return found
+
+
+@dataclass(frozen=True)
+class Study:
+    name: str
+    root: Layer
+    seeds: list[int]
+    exclude: list[dict[str, list[str]]]
+    report: dict[str, Any]
+
+
+def find_study(name: str, beside: Path = Path()) -> Path:
+    path = beside / Path(name).expanduser()
+    if path.is_file():
+        return path
+    known = studies()
+    require(
+        (key := name.removesuffix(".yaml").lower()) in known,
+        f"{name}: no such study{suggestion(name, known)}. Give a file, a study's folder, or one "
+        f"of {', '.join(known)}",
+    )
+    return known[key]
+
+
+def read_study(path: Path, _extending: tuple[Path, ...] = ()) -> Study:
+    require(path.resolve() not in _extending, f"{path} extends itself")
+    content = read_yaml(path)
+    require(content and isinstance(content, dict), f"{path} holds no study")
+    require_known_format({"format_version": FORMAT_VERSION} | content, path)
+    base = Study(path.stem, Layer(), [0], [], {})
+    if "extends" in content:
+        parent = find_study(str(content["extends"]), path.parent)
+        base = read_study(parent, (*_extending, path.resolve()))
+    try:
+        own = _layer(content, "", path.parent, STUDY_KEYS)
+        root = Layer(
+            base.root.options + own.options, base.root.slurm | own.slurm, base.root.axes | own.axes
+        )
+        rules = _listed(content.get("exclude", base.exclude))
+        return Study(
+            name=_name(content.get("name", path.stem)),
+            root=root,
+            seeds=_seeds(content.get("seeds", base.seeds)),
+            exclude=[_exclusion(rule) for rule in rules],
+            report=base.report | _mapping(content.get("report"), "report"),
+        )
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def fit_option(key: str, value: str) -> str:
+    require(key not in SET_BY_SWEEP, f"a study cannot set {key}: {SET_BY_SWEEP.get(key)}")
+    return f"--{key}={value}"
+
+
+def _layer(content: Any, where: str, folder: Path, also: tuple[str, ...] = ()) -> Layer:
+    content = _mapping(content, where.rstrip("."))
+    options: list[str] = []
+    for name in map(as_text, _listed(content.get("config"))):
+        beside = os.path.isfile(folder / name)  # noqa: PTH113  # Path's raises on an overlong name.
+        options += ["--config", read_config(str(folder / name) if beside else name)]
+    for key, value in content.items():
+        if key not in (*LAYER_KEYS, *also):
+            known = (*LAYER_KEYS, *also, *SECTIONS)
+            require(
+                _is_setting(key),
+                f"unknown key {where}{key}{suggestion(key, known)}: expected "
+                f"{', '.join((*LAYER_KEYS, *also))} or an option of fit, such as trainer.rounds",
+            )
+            options += _options(key, value)
+    axes = {
+        name: _axis(name, values, f"{where}axes.{name}", folder)
+        for name, values in _mapping(content.get("axes"), f"{where}axes").items()
+    }
+    return Layer(options, _mapping(content.get("slurm"), f"{where}slurm"), axes)
+
+
+def _axis(name: str, values: Any, where: str, folder: Path) -> dict[str, Layer]:
+    require(name not in RESERVED_AXES, f"{where}: an axis cannot be called {name}")
+    require("=" not in name, f"{where}: an axis' name cannot hold =")
+    require(values, f"{where} has no values")
+    if isinstance(values, dict):
+        return {
+            label: _layer(layer, f"{where}.{label}.", folder) for label, layer in values.items()
+        }
+    require(
+        isinstance(values, list) and (name == "config" or _is_setting(name)),
+        f"{where} must give each label its settings. Only an axis that is named after an option, "
+        "such as model.optimizer.lr, takes a list of values",
+    )
+    axis = {_label(name, value): _layer({name: value}, f"{where}.", folder) for value in values}
+    require(len(axis) == len(values), f"{where} has two values of one name: give each a label")
+    return axis
+
+
+def _label(axis: str, value: Any) -> str:
+    if axis == "config":
+        return "+".join(Path(as_text(name)).stem for name in _listed(value))
+    return as_text(value)
+
+
+def _is_setting(key: str) -> bool:
+    return key.partition(".")[0] in SECTIONS or key in SET_BY_SWEEP
+
+
+def _options(key: str, value: Any) -> Iterator[str]:
+    if value and isinstance(value, dict) and not value.keys() & {"class_path", "init_args"}:
+        for name, item in value.items():
+            yield from _options(f"{key}.{name}", item)
+    else:
+        yield fit_option(key, as_text(value))
+
+
+def _name(name: Any) -> str:
+    text = as_text(name)
+    require(
+        text.strip(".") and "/" not in text and text.isprintable(),
+        f"name must be usable as a folder's name, not {text!r}",
+    )
+    return text
+
+
+def _seeds(seeds: Any) -> list[int]:
+    require(
+        seeds and isinstance(seeds, list) and all(type(s) is int and 0 <= s < 2**32 for s in seeds),
+        f"seeds must list whole numbers from 0 to 2**32 - 1, such as [0, 1, 2], not {seeds}",
+    )
+    require(len(set(seeds)) == len(seeds), "seeds lists a seed twice")
+    return seeds
+
+
+def _exclusion(rule: Any) -> dict[str, list[str]]:
+    require(rule, "an empty entry of exclude would exclude every run")
+    entries = _mapping(rule, "each entry of exclude").items()
+    return {axis: [*map(as_text, v if isinstance(v, list) else [v])] for axis, v in entries}
+
+
+def _mapping(value: Any, where: str) -> dict[str, Any]:
+    require(
+        value is None or isinstance(value, dict),
+        f"{where} must hold `key: value` entries, not {as_text(value)[:80]}",
+    )
+    return value or {}
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else value if isinstance(value, list) else [value]

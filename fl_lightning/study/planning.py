@@ -1,0 +1,61 @@
+"""Finding the plan that a command's argument stands for. Imports Lightning only if it must."""
+
+import hashlib
+import json
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from fl_lightning import __version__
+from fl_lightning.errors import InputError, require
+from fl_lightning.files import absolute
+from fl_lightning.presets import with_configs_read
+from fl_lightning.study.file import find_study, fit_option, read_study
+from fl_lightning.study.grid import expand
+from fl_lightning.study.plan import PLAN, Plan, PlannedRun, default_study_folder
+
+
+def is_stored(target: str) -> bool:
+    path = Path(target).expanduser()
+    return path.is_dir() or (path.suffix == ".json" and path.is_file())
+
+
+def study_folder(target: str) -> Path:
+    """A folder itself, or where `sweep` puts the study of that file or name."""
+    if is_stored(target):
+        return absolute(target)
+    folder = default_study_folder(read_study(find_study(target)).name)
+    require(
+        (folder / PLAN).exists(),
+        f"{target} has no runs in {folder}: sweep it first, or give the folder that it is in",
+    )
+    return folder
+
+
+def plan_study(target: str, folder: Path | None, overrides: list[str]) -> Plan:
+    """The study of a file, under `overrides`, which are options of `fit`. Writes nothing."""
+    study = read_study(find_study(target))
+    last = with_configs_read(overrides)
+    for option in last:
+        fit_option(option.removeprefix("--").partition("=")[0], "")
+    cells = [replace(cell, options=cell.options + last) for cell in expand(study)]
+    folder, workdir = folder or default_study_folder(study.name), str(Path.cwd())
+    inputs = json.dumps([__version__, workdir, study.name, [*map(vars, cells)]], default=str)
+    plan = Plan(folder, study.name, study.root.labels(), study.report, workdir, "", [])
+    with suppress(InputError):
+        stored = Plan.load(folder)
+        if stored.fingerprint == _fingerprint(inputs, stored.runs):
+            return replace(plan, fingerprint=stored.fingerprint, runs=stored.runs)
+    from fl_lightning.study.resolving import resolve
+
+    runs = resolve(cells, study.name, folder)
+    return replace(plan, fingerprint=_fingerprint(inputs, runs), runs=runs)
+
+
+def _fingerprint(inputs: str, runs: list[PlannedRun]) -> str:
+    """The user's classes are part of it, since they hold defaults."""
+    digest = hashlib.sha256(inputs.encode())
+    for file in sorted({file for run in runs for file in run.code_files.values()}):
+        with suppress(OSError):
+            digest.update(Path(file).read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,147 @@
+"""Running a study's tasks on this machine, each in a process of its own."""
+
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+import torch
+
+from fl_lightning.console import say, shorten_warnings
+from fl_lightning.errors import InputError, RunError
+from fl_lightning.files import writing
+from fl_lightning.runtime import scheduler
+from fl_lightning.runtime.cluster import available_cores
+from fl_lightning.runtime.forking import end_with_parent, start_process
+from fl_lightning.runtime.locks import BusyError
+from fl_lightning.runtime.signals import Signalled, raise_on_signals
+from fl_lightning.study.status import status_of
+from fl_lightning.study.task import LOG, Task
+
+STOP_SECONDS = 60
+# The exit status of a run that was stopped, or that another process has taken.
+NOT_FAILED = 75
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A share of the machine, for one run at a time."""
+
+    gpus: list[str]
+    devices: int | None
+
+
+@dataclass(frozen=True)
+class _Running:
+    task: Task
+    slot: Slot
+    process: BaseProcess
+    started: float
+
+
+def divide_machine(tasks: list[Task], jobs: int | None) -> list[Slot]:
+    """Many runs on one device each are quicker than each run on many."""
+    trainers = [task.run.config["trainer"] for task in tasks]
+    gpus = _gpus() if any(trainer["accelerator"] != "cpu" for trainer in trainers) else []
+    capacity = len(gpus) or max(1, available_cores() // max(t["threads"] for t in trainers))
+    asked = max(1 if t["devices"] == "auto" else t["devices"] for t in trainers)
+    jobs = min(jobs or max(1, capacity // asked), len(tasks))
+    each = max(1, capacity // jobs)
+    return [
+        Slot(
+            [gpus[(job * each + n) % len(gpus)] for n in range(each)] if gpus else [],
+            None if jobs == 1 else each,
+        )
+        for job in range(jobs)
+    ]
+
+
+def run_here(tasks: list[Task], jobs: int | None) -> None:
+    free = divide_machine(tasks, jobs)
+    say(f"Running {len(tasks)}, {len(free)} at a time. Each writes to {LOG} in its folder")
+    for count, (ended, seconds) in enumerate(_run_all(tasks, free), 1):
+        status = status_of(ended.run, ended.folder)
+        elapsed = timedelta(seconds=round(seconds))
+        detail = f": {status.detail}" if status.detail else ""
+        say(f"[{count}/{len(tasks)}] {status.state} {elapsed} {ended.run.title}{detail}")
+
+
+def _run_all(tasks: list[Task], free: list[Slot]) -> Iterator[tuple[Task, float]]:
+    waiting = tasks[::-1]
+    running: dict[int, _Running] = {}
+    try:
+        while waiting or running:
+            while waiting and free:
+                slot = free.pop(0)
+                task = replace(waiting.pop(), devices=slot.devices)
+                process = start_process(_work, task, environment_of(slot))
+                running[process.sentinel] = _Running(task, slot, process, time.monotonic())
+            # The runs save their rounds in their own processes.
+            scheduler.progress.set()
+            ready = wait(list(running))
+            for ended in [running.pop(key) for key in list(running) if key in ready]:
+                ended.process.join()
+                _record_silent_death(ended)
+                free.append(ended.slot)
+                yield ended.task, time.monotonic() - ended.started
+    finally:
+        for one in running.values():
+            one.process.terminate()
+        for one in running.values():
+            one.process.join(STOP_SECONDS)
+            one.process.kill()
+
+
+def environment_of(slot: Slot) -> dict[str, str]:
+    return dict(os.environ) | ({"CUDA_VISIBLE_DEVICES": ",".join(slot.gpus)} if slot.gpus else {})
+
+
+def become_task(environment: dict[str, str], log: Path) -> None:
+    """Set up a process that `start_process` has made."""
+    os.environ.clear()
+    os.environ.update(environment)
+    raise_on_signals()
+    # Ctrl-C reaches the whole group, and the parent passes it on.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    end_with_parent()
+    shorten_warnings()
+    with log.open("ab") as file:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file.fileno(), stream.fileno())
+
+
+def _work(task: Task, environment: dict[str, str]) -> None:
+    try:
+        with writing(task.folder):
+            task.folder.mkdir(parents=True, exist_ok=True)
+            become_task(environment, task.folder / LOG)
+        task.execute()
+    except BusyError:
+        sys.exit(NOT_FAILED)
+    except (InputError, RunError) as error:
+        sys.exit(f"error: {error}")
+    except Signalled:
+        sys.exit(NOT_FAILED)
+
+
+def _record_silent_death(ended: _Running) -> None:
+    code, task = ended.process.exitcode or 0, ended.task
+    if code in (0, NOT_FAILED) or status_of(task.run, task.folder).state != "pending":
+        return
+    cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with {code}"
+    hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else f": see its {LOG}"
+    with suppress(RunError):
+        task.record(f"the process {cause}{hint}")
+
+
+def _gpus() -> list[str]:
+    count = torch.cuda.device_count()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[:count] if visible else [str(index) for index in range(count)]

@@ -1,0 +1,59 @@
+"""Taking every run as far as its first step, which also fetches its data and weights."""
+
+import json
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+
+from fl_lightning.cli import ParsedFit
+from fl_lightning.console import with_progress
+from fl_lightning.data.prepared import PreparedData
+from fl_lightning.errors import InputError
+from fl_lightning.presets import ConfigText
+from fl_lightning.runtime.workers import Workers
+from fl_lightning.settings import Config, experiment_settings
+from fl_lightning.study.plan import PlannedRun
+
+IMAGES = ("data.source", "data.image_size", "data.channels")
+# Callbacks' set-up costs a model, and refuses nothing because of these.
+NO_MATTER_TO_SET_UP = ("data.partition.alpha", "data.partition.p", "data.partition.decay")
+
+
+def parse(config: Config) -> ParsedFit:
+    return ParsedFit(["--config", ConfigText(json.dumps(config, ensure_ascii=False))])
+
+
+def rehearse(runs: list[PlannedRun], starting: Iterable[PlannedRun]) -> None:
+    """Note the data of all `runs`, and set up the models and methods of those `starting`."""
+    to_set_up = {run.id for run in starting}
+    images: dict[str, PreparedData] = {}
+    dealt: dict[str, tuple[str, str]] = {}
+    done: set[str] = set()
+    for planned in with_progress(runs, len(runs), f"Checking {len(runs)} runs against their data"):
+        settings = experiment_settings(planned.config).items()
+        source = repr([item for item in settings if item[0].startswith(IMAGES)])
+        deal = repr((planned.config["data"], planned.seed))
+        kind = repr([item for item in settings if item[0] not in NO_MATTER_TO_SET_UP])
+        set_up = planned.id in to_set_up and kind not in done
+        if set_up or deal not in dealt:
+            try:
+                data = images[source] = _rehearse(planned, images.get(source), set_up)
+            except InputError as error:
+                raise InputError(f"{planned.title}: {error}") from error
+            dealt[deal] = data.sha256, str(data.cache.path)
+            done |= {kind} if set_up else set()
+        planned.data_sha256, planned.cache = dealt[deal]
+
+
+def _rehearse(planned: PlannedRun, like: PreparedData | None, set_up: bool) -> PreparedData:
+    trainer, model, data = parse(planned.config).parts
+    with tempfile.TemporaryDirectory(prefix="fl-lightning-") as scratch:
+        trainer.run_dir = Path(scratch)
+        run = trainer._plan(model, data, planned.seed, like)
+        if set_up:
+            model.build(run.data.cache.shape, len(run.data.classes), run.seed)
+            # A login node has no GPU.
+            run.set_up(Workers(torch.device("cpu"), "32-true"))
+    return run.data

@@ -1,0 +1,86 @@
+"""Grids of panels, saved as PNG and PDF."""
+
+import io
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from fl_lightning.tracking.figures import STYLE
+
+REPORT_STYLE = STYLE | {"pdf.fonttype": 42, "axes.spines.top": False, "axes.spines.right": False}
+# Okabe and Ito's colours, which stay apart for colour-blind readers.
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000")
+DASHES = ("-", "--", "-.", ":")
+MAX_PANELS = 24
+LEGEND_LINE = 0.22
+
+
+@dataclass(frozen=True)
+class Picture:
+    name: str
+    caption: str
+    png: bytes
+    pdf: bytes
+
+
+class Canvas:
+    """Margins are fixed, in inches: a layout engine would take most of a report's time."""
+
+    def __init__(
+        self,
+        count: int,
+        across: int,
+        panel: tuple[float, float] = (2.5, 1.9),
+        gaps: tuple[float, float] = (0.7, 0.95),
+        legend: Sequence[str] = (),
+    ) -> None:
+        down = -(-count // across)
+        width = across * (panel[0] + gaps[0]) + 0.25
+        longest = max(map(len, legend), default=1)
+        self._legend_across = max(1, int(width / (0.65 + 0.075 * longest)))
+        top = 0.15 + LEGEND_LINE * -(-len(legend) // self._legend_across)
+        height = down * (panel[1] + gaps[1]) + top
+        self.figure = Figure(figsize=(width, height))
+        self.panels: list[Axes] = []
+        for row, column in (divmod(number, across) for number in range(count)):
+            left = gaps[0] + column * (panel[0] + gaps[0])
+            bottom = height - top - 0.35 - panel[1] - row * (panel[1] + gaps[1])
+            box = left / width, bottom / height, panel[0] / width, panel[1] / height
+            self.panels.append(self.figure.add_axes(box))
+
+    def legend(self, handles: dict) -> None:
+        if handles:
+            self.figure.legend(
+                list(handles.values()),
+                list(handles),
+                loc="upper center",
+                ncols=self._legend_across,
+                frameon=False,
+            )
+
+    def picture(self, name: str, caption: str) -> Picture:
+        png, pdf = io.BytesIO(), io.BytesIO()
+        self.figure.savefig(png, format="png")
+        self.figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+        return Picture(name, caption, png.getvalue(), pdf.getvalue())
+
+
+def set_title(axes: Axes, text: str) -> None:
+    # Given its height, Matplotlib need not measure the axes to place it.
+    axes.set_title(wrapped(text, 40), fontsize=9, y=1)
+
+
+def wrapped(text: str, width: int) -> str:
+    return textwrap.fill(text, width, max_lines=2, placeholder="…")
+
+
+def line_style(number: int) -> dict:
+    cycle, colour = divmod(number, len(COLOURS))
+    return {"color": COLOURS[colour], "linestyle": DASHES[cycle % len(DASHES)]}
+
+
+def cut_note(shown: int, total: int) -> str:
+    return f" The first {shown} of {total} are shown; --only picks others." * (shown < total)

@@ -1,0 +1,124 @@
+"""Deciding what a report holds."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib
+
+from fl_lightning.scores import NEED_ORDER, SCORES
+from fl_lightning.study.grid import shown
+from fl_lightning.study.report import score_tables
+from fl_lightning.study.report.bootstrap import Bootstrap
+from fl_lightning.study.report.canvas import REPORT_STYLE, Picture
+from fl_lightning.study.report.class_figures import confusion_figures, partition_figure
+from fl_lightning.study.report.comparisons import comparison_tables, pair_up
+from fl_lightning.study.report.fairness import fairness_warnings
+from fl_lightning.study.report.layout import Layout, gather, without
+from fl_lightning.study.report.records import Record, Records
+from fl_lightning.study.report.score_figures import heterogeneity_figure, learning_curves
+from fl_lightning.study.report.settings import ReportSettings
+from fl_lightning.study.report.table import Row, Table
+from fl_lightning.study.report.time_tables import time_tables
+from fl_lightning.study.report.tuning import tune
+
+DEFAULT_RESAMPLES = 1000
+MAX_RUNS_RESAMPLED = 400
+ORDINAL_METRICS = ["auoc", "amae", "mae", "kendall_tau_b", "balanced_accuracy"]
+
+
+@dataclass(frozen=True)
+class Report:
+    """`tables` are by chapter, and `headline` those of them that the terminal shows."""
+
+    name: str
+    summary: str
+    warnings: list[str]
+    tables: dict[str, list[Table]]
+    headline: list[Table]
+    pictures: dict[str, list[Picture]]
+    runs: list[dict[str, Any]]
+
+
+def compile_report(records: Records, resamples: int | None, figures: bool) -> Report:
+    roles = ReportSettings.of(records.report, records.axes)
+    metrics = roles.metrics or _usual_metrics(records.runs[0])
+    settings, tuning = gather(records.runs, records.axes), []
+    if roles.tune:
+        settings, table = tune(settings, roles.tune, metrics[0])
+        tuning = [table]
+    layout = Layout(settings, without(records.axes, roles.tune), roles)
+    pairs = [pair for baseline in roles.baseline for pair in pair_up(settings, baseline)]
+    warnings = records.warnings + fairness_warnings(layout, pairs)
+    if resamples is None:
+        resamples = DEFAULT_RESAMPLES
+        if sum(len(setting.done) for setting in settings) > MAX_RUNS_RESAMPLED:
+            resamples = 0
+            warnings.append(
+                f"With over {MAX_RUNS_RESAMPLED} runs, the bootstrap is left out for speed: "
+                f"ask for it with --resamples={DEFAULT_RESAMPLES}"
+            )
+    bootstrap = Bootstrap(metrics[0], resamples)
+    differences = [
+        comparison_tables(settings, baseline, number, bootstrap)
+        for number, baseline in enumerate(roles.baseline, 1)
+    ]
+    scores = [score_tables.metric_table(layout, metric) for metric in metrics]
+    chapters = {
+        "Tuning": tuning,
+        "Scores": [
+            *scores,
+            score_tables.centralised_table(layout, metrics),
+            score_tables.all_metrics_table(layout, metrics),
+        ],
+        "Differences": [table for tables in differences for table in tables],
+        "Classes": [score_tables.recall_table(layout)],
+        "Learning": [],
+        "Time": time_tables(layout),
+        "Missing runs": [_missing_table(records.runs)],
+    }
+    done = sum(bool(run.results) for run in records.runs)
+    return Report(
+        name=records.name,
+        summary=f"{done:,} of {len(records.runs):,} runs have finished",
+        warnings=warnings,
+        tables={title: [t for t in tables if t.sections] for title, tables in chapters.items()},
+        headline=[t for t in (*tuning, scores[0], *(d[0] for d in differences)) if t.sections],
+        pictures=_pictures(layout, metrics) if figures and done else {},
+        runs=[_run_row(run, records) for run in records.runs],
+    )
+
+
+def _usual_metrics(run: Record) -> list[str]:
+    """Those of the publication that selects on the same kind of score, with that score first."""
+    monitored = run.config["trainer"]["monitor"].partition("/")[2]
+    usual = ORDINAL_METRICS if monitored in NEED_ORDER else ["balanced_accuracy", "accuracy"]
+    return list(dict.fromkeys([monitored] * (monitored in SCORES) + usual))
+
+
+def _pictures(layout: Layout, metrics: list[str]) -> dict[str, list[Picture]]:
+    with matplotlib.rc_context(REPORT_STYLE):
+        return {
+            "Scores": [one for metric in metrics for one in heterogeneity_figure(layout, metric)],
+            "Classes": [*partition_figure(layout), *confusion_figures(layout)],
+            "Learning": list(learning_curves(layout, metrics[0])),
+        }
+
+
+def _missing_table(runs: list[Record]) -> Table:
+    seeds: dict[str, list[str]] = {}
+    for run in runs:
+        if not run.results:
+            seeds.setdefault(shown(run.labels), []).append(str(run.seed))
+    rows: list[Row] = [[title, ", ".join(own)] for title, own in seeds.items()]
+    return Table("missing", "Runs that have not finished", ["", "Seeds"], [("", rows)])
+
+
+def _run_row(run: Record, records: Records) -> dict[str, Any]:
+    results = run.results
+    row: dict[str, Any] = {axis: run.labels.get(axis, "") for axis in records.axes}
+    row |= {"seed": run.seed, "run/folder": run.folder.name}
+    row |= {f"run/{key}": results.get(key) for key in ("rounds", "best_round", "weights_sha256")}
+    row["run/seconds"] = run.score("seconds") if results else None
+    for split in ("val", "test"):
+        row |= {f"{split}/{name}": results.get(split, {}).get(name) for name in SCORES}
+    return row

@@ -1,0 +1,150 @@
+"""Scores against heterogeneity, and learning curves."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import NDArray
+
+from fl_lightning.study.grid import shown
+from fl_lightning.study.report.canvas import (
+    MAX_PANELS,
+    Canvas,
+    Picture,
+    cut_note,
+    line_style,
+    set_title,
+    wrapped,
+)
+from fl_lightning.study.report.layout import Layout, Setting, joined, only
+from fl_lightning.study.report.records import Record
+from fl_lightning.study.report.score_tables import with_direction
+
+COSTS = {"rounds": "Round", "seconds": "Seconds", "bytes": "Megabytes sent, both ways"}
+ACROSS = 4
+
+
+def heterogeneity_figure(layout: Layout, metric: str) -> Iterator[Picture]:
+    """The paper's figures 2 and 4: a panel for each column, and a line for each row."""
+    axis = layout.roles.heterogeneity
+    if axis not in layout.block_axes:
+        return
+    in_order = [setting for block in layout.blocks for setting in layout.in_block(block)]
+    levels = list(dict.fromkeys(setting.labels[axis] for setting in in_order))
+    if len(levels) < 2:
+        return
+    by_row = bool(layout.roles.rows)
+    series_of = layout.row_of if by_row else layout.column_of
+    series = layout.rows if by_row else layout.columns
+    panels: dict[tuple[str, str], dict[str, list[Setting]]] = {}
+    flat: dict[tuple[str, str], Setting] = {}
+    for setting in in_order:
+        context = shown(only(setting.labels, [a for a in layout.block_axes if a != axis]))
+        if setting.centralised and by_row:
+            flat.setdefault((context, series_of(setting)), setting)
+        else:
+            key = context, layout.column_of(setting) if by_row else ""
+            panels.setdefault(key, {}).setdefault(series_of(setting), []).append(setting)
+    if not panels:
+        return
+    count = min(len(panels), MAX_PANELS)
+    canvas = Canvas(count, min(count, ACROSS), gaps=(0.7, 1.15), legend=[*series, "Centralised"])
+    handles: dict[str, Any] = {}
+    for axes, ((context, column), lines) in zip(canvas.panels, panels.items(), strict=False):
+        for name, settings in lines.items():
+            number = series.index(name)
+            stats = [setting.stat(metric) for setting in settings]
+            shift = 0.25 * ((number + 0.5) / len(series) - 0.5)
+            handles[name] = axes.errorbar(
+                [levels.index(setting.labels[axis]) + shift for setting in settings],
+                [stat.mean for stat in stats],
+                np.nan_to_num([stat.std for stat in stats]),
+                marker="o",
+                markersize=4,
+                capsize=2,
+                **line_style(number),
+            )
+            if (pooled := flat.get((context, name))) and pooled.scores(metric):
+                dotted: Any = line_style(number) | {"linestyle": ":", "linewidth": 1}
+                axes.axhline(pooled.stat(metric).mean, **dotted)
+        slant: Any = {"rotation": 25, "ha": "right"} if len("".join(levels)) > 28 else {}
+        axes.set_xticks(range(len(levels)), [wrapped(level, 14) for level in levels], **slant)
+        axes.set(xlim=(-0.4, len(levels) - 0.6), xlabel=axis)
+        axes.set_ylabel(f"Test {with_direction(metric)}")
+        set_title(axes, joined(column, context))
+    if flat:
+        handles["Centralised"] = canvas.panels[0].plot([], [], ":", color="grey", linewidth=1)[0]
+    _share_heights(canvas)
+    canvas.legend(handles)
+    caption = f"Test {with_direction(metric)} by {axis}: mean and standard deviation over seeds."
+    yield canvas.picture(f"heterogeneity-{metric}", caption + cut_note(count, len(panels)))
+
+
+def learning_curves(layout: Layout, metric: str) -> Iterator[Picture]:
+    places = [
+        (block, row)
+        for block in layout.blocks
+        for row in layout.rows
+        if any((s := layout.at(block, row, column)) and s.done for column in layout.columns)
+    ]
+    curves = [
+        {
+            column: curve
+            for column in layout.columns
+            if (setting := layout.at(*place, column)) and len(curve := _curves(setting, metric))
+        }
+        for place in places[:MAX_PANELS]
+    ]
+    if not any(curves):
+        return
+    across = len(layout.rows) if 1 < len(layout.rows) <= ACROSS else min(len(curves), ACROSS)
+    for position, (cost, title) in enumerate(COSTS.items()):
+        canvas = Canvas(len(curves), across, legend=layout.columns)
+        handles = {}
+        for axes, place, lines in zip(canvas.panels, places, curves, strict=False):
+            for column, by_seed in lines.items():
+                setting = layout.at(*place, column)
+                if cost == "bytes" and setting and setting.centralised:
+                    continue
+                style = line_style(layout.columns.index(column))
+                spent, scores = by_seed[:, :, position].mean(0), by_seed[:, :, -1]
+                marker = "." if len(spent) < 4 else ""
+                (handles[column],) = axes.plot(spent, scores.mean(0), marker=marker, **style)
+                band = {"color": style["color"], "alpha": 0.12, "linewidth": 0}
+                axes.fill_between(spent, scores.min(0), scores.max(0), **band)
+            axes.set(xlabel=title, ylabel=f"Val. {with_direction(metric)}")
+            axes.xaxis.set_major_locator(MaxNLocator(4, integer=cost == "rounds"))
+            set_title(axes, joined(*place))
+        _share_heights(canvas)
+        canvas.legend(handles)
+        caption = (
+            f"Validation {with_direction(metric)} against {cost}: mean and range over seeds, up to "
+            "the shortest run's end. Seconds and bytes include earlier stages."
+        )
+        yield canvas.picture(f"curves-{cost}", caption + cut_note(len(curves), len(places)))
+
+
+def _curves(setting: Setting, metric: str) -> NDArray:
+    """By seed and round: the round, the seconds and megabytes so far, and the score."""
+    curves = [curve for run in setting.done.values() if len(curve := _curve(run, metric))]
+    return np.array([curve[: min(map(len, curves))] for curve in curves])
+
+
+def _curve(run: Record, metric: str) -> NDArray:
+    earlier, rounds = run.earlier_stages(), run.rounds()
+    if not rounds:
+        return np.empty((0, 4))
+    costs = [
+        (r["round_seconds"], (r["bytes_up"] + r["bytes_down"]) / 1e6) for r in earlier + rounds
+    ]
+    scores = np.array([(row["round"], row.get(f"val/{metric}")) for row in rounds], dtype=float)
+    return np.column_stack([scores[:, 0], np.cumsum(costs, 0)[len(earlier) :], scores[:, 1]])
+
+
+def _share_heights(canvas: Canvas) -> None:
+    limits = [axes.get_ylim() for axes in canvas.panels if np.isfinite(axes.dataLim.y0)]
+    for axes in canvas.panels:
+        axes.yaxis.set_major_locator(MaxNLocator(5))
+        if limits:
+            axes.set_ylim(min(low for low, _ in limits), max(high for _, high in limits))

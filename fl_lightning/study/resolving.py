@@ -1,0 +1,108 @@
+"""From a study's cells to its runs, through the parser of `fit`."""
+
+import inspect
+import os
+import re
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from fl_lightning.cli import ADDRESSED, ParsedFit
+from fl_lightning.configurable import class_path
+from fl_lightning.console import with_progress
+from fl_lightning.errors import InputError, require, suggestion
+from fl_lightning.experiment import describe_run, settings_hash, user_classes
+from fl_lightning.files import absolute
+from fl_lightning.settings import Config, short_name
+from fl_lightning.study.grid import Cell, shown
+from fl_lightning.study.plan import PlannedRun
+from fl_lightning.tracking.mirror import label_key, without_paths
+
+ID_LENGTH = 12
+
+
+def resolve(cells: list[Cell], study: str, folder: Path) -> list[PlannedRun]:
+    # A run keeps its folder when its labels are renamed.
+    names = {path.name[-ID_LENGTH:]: path.name for path in folder.glob("*-" + "?" * ID_LENGTH)}
+    runs = []
+    for cell in with_progress(cells, len(cells), f"Checking {len(cells)} configurations"):
+        try:
+            parsed = ParsedFit(cell.options)
+            config = describe_run(*parsed.parts, seed=0)
+        except InputError as error:
+            raise InputError(f"{shown(cell.labels) or study}: {error}") from error
+        trainer, model, data = parsed.parts
+        files = {
+            class_path(cls): file
+            for cls in user_classes(model, data, trainer.callbacks)
+            if (file := inspect.getsourcefile(cls))
+        }
+        written = _with_paths_as_written(config, parsed.config["fit"].as_dict())
+        public = without_paths({label_key(axis): text for axis, text in cell.labels.items()})
+        for seed in cell.seeds:
+            run_id = settings_hash(written | {"seed_everything": seed})[:ID_LENGTH]
+            name = names.setdefault(run_id, f"{_slug(public, seed)}-{run_id}")
+            own = _labelled(config, study, public, seed)
+            runs.append(PlannedRun(run_id, name, cell.labels, own, cell.slurm, files))
+    _require_addressed_callbacks(cells, runs)
+    return runs
+
+
+def _with_paths_as_written(config: Config, parsed: Mapping[str, Any]) -> Config:
+    """So that ids stay the same when a project with relative paths moves."""
+    as_written = {
+        str(absolute(text)): os.path.normpath(text)
+        for text in _texts(parsed)
+        if not text.startswith("~") or text.startswith("~/")
+    }
+
+    def restored(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: restored(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [restored(item) for item in value]
+        return as_written.get(value, value) if isinstance(value, str) else value
+
+    return restored(config)
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts(item)
+    elif isinstance(value, str | Path):
+        yield str(value)
+    elif hasattr(value, "as_dict"):
+        yield from _texts(value.as_dict())
+
+
+def _slug(labels: Mapping[str, str], seed: int) -> str:
+    words = [re.sub(r"[^A-Za-z0-9.]+", "_", label).strip("_.") for label in labels.values()]
+    return "-".join(filter(None, ["-".join(filter(None, words))[:80], f"seed{seed}"]))
+
+
+def _labelled(config: Config, study: str, labels: dict[str, str], seed: int) -> Config:
+    own = deepcopy(config)
+    own["seed_everything"] = seed
+    own["trainer"]["run_dir"] = None
+    wandb = own["trainer"]["wandb"]
+    wandb["group"] = wandb["group"] or study
+    wandb["name"] = wandb["name"] or _slug(labels, seed)
+    wandb["labels"] |= labels
+    return own
+
+
+def _require_addressed_callbacks(cells: list[Cell], runs: list[PlannedRun]) -> None:
+    present = {
+        short_name(entry["class_path"])
+        for run in runs
+        for entry in run.config["trainer"]["callbacks"]
+    }
+    for option in dict.fromkeys(option for cell in cells for option in cell.options):
+        if found := ADDRESSED.fullmatch(option):
+            require(
+                found[1] in present,
+                f"trainer.callbacks.{found[1]}.{found[2]}: no run has the callback {found[1]}"
+                f"{suggestion(found[1], present)}. Add it with config or trainer.callbacks+",
+            )

@@ -1,0 +1,91 @@
+"""How far each of a study's runs is, read from its folder."""
+
+import hashlib
+import json
+import linecache
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fl_lightning.errors import InputError, listing
+from fl_lightning.formats import read_stored
+from fl_lightning.runtime.locks import is_held
+from fl_lightning.study.plan import Plan, PlannedRun
+
+STATES = ("done", "running", "queued", "pending", "failed", "stale")
+ATTEMPT = "attempt.json"
+CLAIM = ".claim"
+PROGRESS = ("last.ckpt", "best.ckpt", "stages/*/last.ckpt")
+
+
+@dataclass(frozen=True)
+class Status:
+    """`outdated` is whether what the folder holds came from other code or data than today's."""
+
+    state: str
+    detail: str = ""
+    outdated: bool = False
+
+
+def statuses(plan: Plan, queue: Mapping[str, Status]) -> dict[str, Status]:
+    """By run id. `queue` has the runs that SLURM knows of."""
+    linecache.checkcache()
+    return {run.id: status_of(run, plan.folder_of(run), queue.get(run.id)) for run in plan.runs}
+
+
+def status_of(run: PlannedRun, folder: Path, queued: Status | None = None) -> Status:
+    finished = (folder / "results.json").exists()
+    if not finished and (is_held(folder / CLAIM) or is_held(folder / ".lock")):
+        return Status("running", _progress(run, folder))
+    if not finished and queued:
+        return queued
+    try:
+        change = _change(run, folder)
+    except InputError as error:
+        return Status("failed", str(error), outdated=True)
+    attempt = {} if finished else _attempt(folder)
+    if attempt.get("error"):
+        return Status("failed", attempt["error"], outdated=bool(change))
+    if change:
+        return Status("stale", change, outdated=True)
+    if finished:
+        return Status("done")
+    if attempt:
+        return Status("pending", f"interrupted {_progress(run, folder)}; see {attempt.get('log')}")
+    return Status("pending")
+
+
+def change_since(record: Mapping[str, Any], run: PlannedRun) -> str:
+    """What is different now from when the run with this `run.json` began."""
+    edited = [
+        name
+        for name, file in run.code_files.items()
+        # Results may be looked at where the code is not.
+        if (lines := linecache.getlines(file))
+        and hashlib.sha256("".join(lines).encode()).hexdigest() != record["code"].get(name)
+    ]
+    if edited and not run.config["trainer"]["allow_code_change"]:
+        return f"the code of {listing(sorted(edited))} has changed"
+    if run.data_sha256 not in (None, record["data_sha256"]):
+        return "the images or their labels have changed"
+    return ""
+
+
+def _change(run: PlannedRun, folder: Path) -> str:
+    if not any(any(folder.glob(pattern)) for pattern in ("results.json", *PROGRESS)):
+        return ""
+    return change_since(read_stored(folder / "run.json"), run)
+
+
+def _attempt(folder: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError):
+        return json.loads((folder / ATTEMPT).read_text())
+    return {}
+
+
+def _progress(run: PlannedRun, folder: Path) -> str:
+    with suppress(OSError), (folder / "metrics.jsonl").open("rb") as file:
+        return f"after round {sum(1 for _ in file)} of {run.config['trainer']['rounds']}"
+    return "before its first round"

@@ -1,0 +1,75 @@
+"""The workspace, held against what real runs log. Nothing here reaches W&B's service."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import wandb
+from studies import FOLDER, folders, sweep, write_study
+from support import free_port, wandb_records
+
+from fl_lightning import InputError
+from fl_lightning.study import dashboard
+from fl_lightning.study.workspace import METHOD_VALUES
+
+
+@pytest.fixture(autouse=True)
+def closed_port(monkeypatch):
+    monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{free_port()}")
+    yield
+    wandb.teardown()
+
+
+def test_every_panel_shows_something_that_the_runs_log_and_sync_finds_them(capfd):
+    first = ["method/fedprox", "method/moon", "method/fedala", "method/cucb", "method/climb"]
+    methods = {
+        "a": {"config": first, "trainer.callbacks.CLIMB.period": 1},
+        "b": {
+            "config": ["method/fedfed", "method/fedadam", "method/trimmedmean"],
+            "trainer.callbacks.FedFed.rounds": 1,
+        },
+    }
+    settings = {"trainer.wandb": {"mode": "offline", "project": "knees"}, "trainer.rounds": 2}
+    write_study({"method": methods, "model.optimizer.lr": [0.01]}, **settings)
+    sweep()
+    dashboard.main(["s.yaml", "--output=workspace.json", "--entity=lab"])
+    written = json.loads(Path("workspace.json").read_text())
+    assert (written["entity"], written["project"], written["name"]) == ("lab", "knees", "s")
+
+    # A model this small may predict one class, and then has no τ to log.
+    logged, runs = {"val/kendall_tau_b", "test/kendall_tau_b"}, []
+    for folder in folders().values():
+        (file,) = folder.glob("wandb/offline-run-*/*.wandb")
+        logged |= {key for record in wandb_records(file, "history") for key in record["item"]}
+        logged |= set(re.findall(r'"([\w/]+)"', json.dumps(wandb_records(file, "summary"))))
+        runs += wandb_records(file, "run")
+    section = written["spec"]["section"]
+    sections = {one["name"]: one["panels"] for one in section["panelBankConfig"]["sections"]}
+    assert sections.keys() > {"Summary", "Clients", *METHOD_VALUES}
+    for config in (panel["config"] for own in sections.values() for panel in own):
+        assert set(config.get("metrics", [])) | {config.get("xAxis", "round")} <= logged
+        assert all(
+            any(k.startswith(media) for k in logged) for media in config.get("mediaKeys", [])
+        )
+        assert any(re.match(config.get("metricRegex", ""), key) for key in logged)
+    (run_set,) = section["runSets"]
+    assert [key["name"] for key in run_set["grouping"]] == [
+        "trainer.value.wandb.labels.method",
+        "trainer.value.wandb.labels.model_optimizer_lr",
+    ]
+    assert '"value": ["s"]' in json.dumps(run_set["filters"])
+    for run, method in zip(runs, "ab", strict=True):
+        assert run["run_group"] == "s"
+        labels = run["config"]["update"]["trainer"]["wandb"]["labels"]
+        assert labels == {"method": method, "model_optimizer_lr": "0.01"}
+
+    Path(f"{file}.synced").touch()
+    capfd.readouterr()
+    dashboard.main([str(FOLDER), "--sync", "--dry_run"])
+    output = "".join(capfd.readouterr())
+    assert "1 runs have offline records" in output
+    assert [folder.name in output for folder in folders().values()] == [True, False]
+    for arguments in ([], ["--sync"]):
+        with pytest.raises(InputError, match="W&B has no key"):
+            dashboard.main([str(FOLDER), *arguments])

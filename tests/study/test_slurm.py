@@ -1,0 +1,143 @@
+"""Batch scripts, and what a real Slurm does with them."""
+
+import os
+import re
+import shlex
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from cluster import missing_programs, running_cluster, slurm
+from studies import FOLDER, folders, plan, states, sweep, write_study
+from support import BIN, ROOT, TINY, fit, results, rows, wait_until
+
+from fl_lightning import InputError, RunError
+from fl_lightning.runtime import scheduler
+from fl_lightning.study import slurm as arrays
+from fl_lightning.study.plan import Plan
+
+PATIENCE = 400
+ODD = 'it\'s "5%j" $(touch owned) #a'
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    if missing := missing_programs():
+        pytest.skip(f"needs Slurm, but {', '.join(missing)} cannot be found")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    monkeypatch.setenv("PATH", f"{BIN}:{os.environ['PATH']}")
+    with running_cluster(monkeypatch):
+        yield
+
+
+def job_field(job, name):
+    return re.search(rf"\b{name}=(\S+)", slurm("scontrol", "show", "job", job))[1]
+
+
+def wait_for(*files):
+    wait_until(lambda: all(map(os.path.exists, files)) or not slurm("squeue", "-h"), PATIENCE)
+    logs = [*Path().rglob("*.log"), *Path().glob("*.out")]
+    assert all(map(os.path.exists, files)), [log.read_text() for log in logs if log.is_file()]
+
+
+def test_an_array_with_two_ranks_a_task_of_which_one_is_warned(cluster, capsys, without_figures):
+    folder = Path(ODD)
+    # The last task has the array's own job id, which a careless requeue would name.
+    setup = [
+        'if [ "$SLURM_ARRAY_TASK_ID" = 1 ] && [ -z "$SLURM_RESTART_COUNT" ]; then',
+        "  export HOLD_ROUND=2",
+        "fi",
+    ]
+    batch = {"ntasks-per-node": 2, "cpus-per-task": 1, "time": "0:20:00", "max_running": 2}
+    batch |= {"setup": setup, "stage_cache": "local-$SLURM_ARRAY_TASK_ID", "comment": ODD}
+    own = {"trainer.callbacks+": "toys.Fault", "trainer.wandb.mode": "offline"}
+    write_study({"label": {ODD: own}}, seeds=[0, 1, 2], slurm=batch)
+
+    with pytest.raises(RunError, match=r"nothing was submitted.*nowhere"):
+        sweep("--submit", "--folder", folder, "--slurm.partition=nowhere")
+    sweep("--submit", "--folder", folder)
+    first, second = re.findall(r"Submitted job (\d+) with [21] runs", capsys.readouterr().out)
+    assert ODD in slurm("scontrol", "show", "job", second)
+    sweep("--submit", study=folder)
+    assert "Submitted" not in capsys.readouterr().out
+    sweep("--status", study=folder)
+    assert f"queued: job {second}_0 is pending" in capsys.readouterr().out
+    assert job_field(second, "Dependency").startswith(f"afterany:{first}")
+
+    wait_for("held-0", "held-1")
+    slurm("scancel", "--signal=USR1", f"{first}_1")
+    runs = list(folders(folder).values())
+    wait_for(*(run / "results.json" for run in runs))
+    wait_until(lambda: not slurm("squeue", "-h"))
+    tasks = (f"{first}_0", f"{first}_1", f"{second}_0")
+    assert [job_field(task, "Restarts") for task in tasks] == ["0", "1", "0"]
+    assert {job_field(task, "JobState") for task in tasks} == {"COMPLETED"}
+    for seed, run in enumerate(runs):
+        assert results(run)["weights_sha256"] == fit(f"local{seed}", seed=seed)["weights_sha256"]
+        assert results(run)["workers"] == 2
+        assert [row["round"] for row in rows(run)] == [1, 2, 3]
+    records = [file.name for file in runs[1].glob("wandb/offline-run-*/*.wandb")]
+    assert (len(records), len(set(records))) == (2, 1)
+    log = (folder / "slurm/2/array1-1.log").read_text()
+    assert "Resuming the main stage after round 1" in log
+    assert "Traceback" not in log
+    assert list(Path("local-1").glob("*.uint8"))
+    assert set(states(folder).values()) == {"done"}
+    assert not list(Path().rglob("owned"))
+
+    plain = ["--array=1", "--export=ALL,FIRST_INDEX=1", "--output=plain.out"]
+    slurm("sbatch", *plain, ROOT / "slurm/sweep.sbatch", folder)
+    wait_until(lambda: not slurm("squeue", "-h"))
+    assert "seed=2 is done already" in Path("plain.out").read_text()
+
+
+def test_a_preempted_fit_comes_back_and_a_cancelled_one_does_not(cluster, monkeypatch):
+    monkeypatch.setenv("HOLD_ROUND", "2")
+    run = [*TINY, "--trainer.callbacks+=toys.Fault", "--trainer.run_dir=run", "--trainer.devices=1"]
+    job = slurm("sbatch", "--parsable", ROOT / "slurm/fit.sbatch", *run)
+    wait_for("held-0")
+    Path("held-0").unlink()
+    slurm("sbatch", "--partition=urgent", "--cpus-per-task=4", "--wrap=true")
+    wait_for("held-0")
+    slurm("scancel", job)
+    wait_until(lambda: not slurm("squeue", "-h"))
+    assert (job_field(job, "JobState"), job_field(job, "Restarts")) == ("CANCELLED", "1")
+    assert Path(f"slurm-{job}.out").read_text().count("Requeueing") == 1
+    assert len(rows()) == 1
+
+
+def test_a_job_that_gets_nowhere_is_not_requeued_forever(monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setattr(scheduler, "ask", lambda *_: "JobState=RUNNING Restarts=1 BatchFlag=1")
+    scheduler.progress.clear()
+    with pytest.raises(RunError, match="finished no round"):
+        scheduler.job_to_requeue(signal.SIGUSR1)
+    scheduler.progress.set()
+    assert scheduler.job_to_requeue(signal.SIGUSR1) == "7"
+    assert scheduler.job_to_requeue(signal.SIGTERM) is None
+
+
+def test_scripts_follow_each_methods_own_batch_settings(monkeypatch, capsys):
+    monkeypatch.setattr(arrays, "max_array_size", lambda: 2)
+    heavy = {"config": "method/moon", "slurm": {"nodes": 2, "cpus_per_gpu": 8, "setup": "ml cuda"}}
+    batch = {"account": "lab", "gpus-per-node": 4, "exclusive": True, "max_running": 5}
+    write_study({"method": {"FedAvg": {}, "MOON": heavy}}, seeds=[0, 1, 2], slurm=batch)
+    with pytest.raises(InputError, match="holds a backslash"):
+        sweep("--script", "--folder=a\\b")
+    sweep("--script", "--slurm.time=2-00:00:00", "--drop_resume_state")
+    commands = re.findall(r"runs: (sbatch .*)", capsys.readouterr().out)
+    scripts = [Path(shlex.split(command)[-1]) for command in commands]
+    directives = [set(re.findall(r"^#SBATCH (.*)", s.read_text(), re.MULTILINE)) for s in scripts]
+    common = {"--account=lab", "--gpus-per-node=4", "--exclusive", "--time=2-00:00:00", "--requeue"}
+    assert all(common <= found for found in directives)
+    assert {"--array=0-1%5", "--cpus-per-task=4"} <= directives[0]
+    assert directives[3] - directives[1] >= {"--nodes=2", "--cpus-per-gpu=8"}
+    assert {"--array=0-0%5", "--cpus-per-task=4"} & directives[3] == {"--array=0-0%5"}
+    assert ["\nml cuda\n" in script.read_text() for script in scripts] == [False, False, True, True]
+    frozen = [Plan.load(script.with_suffix(".json")) for script in scripts]
+    assert [run.id for part in frozen for run in part.runs] == [run.id for run in plan().runs]
+    assert {part.folder for part in frozen} == {FOLDER.absolute()}
+    for script in scripts:
+        subprocess.run(["bash", "-n", script], check=True)
+        assert "--drop_resume_state" in script.read_text()
