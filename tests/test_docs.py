@@ -4,9 +4,11 @@ import re
 import shlex
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
+from studies import sweep
 from support import COMMAND, ROOT, TINY, cli, finish, results, rows, table, write_folders
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -47,7 +49,7 @@ def test_the_demo_prints_what_the_readme_shows():
 def test_the_readme_on_a_users_images(capsys):
     write_folders("xrays", "012")
     write_folders("new-xrays", ["scans"], splits=[""])
-    for program, *arguments in commands("README.md")[2:]:
+    for program, *arguments in commands("README.md")[2:-3]:
         assert program == "fl-lightning"
         cli(*arguments)
     assert len(table("grades.csv")) == 6
@@ -56,6 +58,17 @@ def test_the_readme_on_a_users_images(capsys):
     output = capsys.readouterr().out
     assert "complete already" in output
     assert output.endswith(f"{results('runs/xrays')['test']['amae']}\n")
+
+
+def test_the_readmes_study():
+    write_folders("xrays", "012")
+    study = blocks("README.md", "yaml")[0].replace("seeds: [0, 1, 2]", "seeds: [0]")
+    Path("heads.yaml").write_text(f"{study}trainer.rounds: 1\n")
+    for _, command, *arguments in commands("README.md")[-3:]:
+        offline = ["--output=workspace.json"] * (command == "dashboard")
+        import_module(f"fl_lightning.study.{command}").main([*arguments, *offline])
+    assert "4 of 4 runs have finished" in Path("runs/heads/report/report.html").read_text()
+    assert Path("workspace.json").exists()
 
 
 def test_the_example_of_a_method_runs_from_outside_the_package(monkeypatch, tmp_path):
@@ -87,6 +100,13 @@ def test_commands_and_configs_parse(page):
     for line in lines:
         with pytest.raises(SystemExit, match="0"):
             cli(*line, "--print_config")
+
+
+@pytest.mark.parametrize(("page", "runs"), [("studies", 14), ("slurm", 2)])
+def test_the_example_studies_are_valid(page, runs, capsys):
+    Path("s.yaml").write_text(blocks(f"docs/{page}.md", "yaml")[0])
+    sweep("--list")
+    assert f"{runs} runs in" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -51,6 +51,7 @@ def undisturbed(tmp_path_factory):
         ("held-0", signal.SIGKILL, -9, "", 1),
         ("held-1", signal.SIGKILL, 1, "error: worker 1 was killed by SIGKILL", 1),
         ("held-0", signal.SIGTERM, 143, "The same command resumes", 3),
+        ("group", signal.SIGUSR1, 138, "The same command resumes", 1),
         ("group", signal.SIGINT, 130, "The same command resumes", 1),
     ],
 )

@@ -32,15 +32,20 @@ for _name, _pattern in SCALARS.items():
 def read_yaml(path: Path) -> Any:
     """Keys stay as they were written, and none may stand twice."""
     require(path.stat().st_size <= MAX_BYTES, f"{path} is larger than the limit of 1 MiB")
+    text = read_text(path)
+    # Pasted from a web page. YAML would take it for part of a key, and complain further down.
+    if found := re.search(r"^[ -]*\xa0|^[^#\n]*:\xa0", text, re.MULTILINE):
+        line = text.count("\n", 0, found.end()) + 1
+        raise InputError(f"{path}, line {line}: replace the no-break space with a plain one")
     try:
-        loader = _Loader(read_text(path))
+        loader = _Loader(text)
         if (root := loader.get_single_node()) is None:
             return None
         _inspect(root, path)
         return loader.construct_document(root)
+    except InputError:
+        raise
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        if isinstance(error, InputError):
-            raise
         reason = " ".join(str(error).replace('in "<unicode string>",', "at").split())
         raise InputError(f"{path} is not valid YAML: {reason}") from error
 

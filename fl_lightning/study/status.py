@@ -68,6 +68,8 @@ def change_since(record: Mapping[str, Any], run: PlannedRun) -> str:
     ]
     if edited and not run.config["trainer"]["allow_code_change"]:
         return f"the code of {listing(sorted(edited))} has changed"
+    if (rounds := record["config"]["trainer"]["rounds"]) != run.config["trainer"]["rounds"]:
+        return f"it was continued to {rounds} rounds"
     if run.data_sha256 not in (None, record["data_sha256"]):
         return "the images or their labels have changed"
     return ""

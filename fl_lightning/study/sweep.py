@@ -174,6 +174,8 @@ class Sweep:
             if not is_stored(self.options.study) and not self._is_saved():
                 self.plan.save()
         if status.state != "done":
+            if find_placement(None, None).alone and run.config["trainer"]["devices"] != 1:
+                warm_up()
             self._task(run).execute()
 
     def _is_saved(self) -> bool:

@@ -131,6 +131,7 @@ ALIASES = "slurm:\n  a0: &a0 [x, x]\n" + "".join(
         ("trainer.callbacks.MOON.mu: 1", "no run has the callback MOON"),
         ("config: method/moon\ntrainer.callbacks.MOON.m: 1", "unknown option"),
         ("config: study/ordinal", "is a study"),
+        ("name: s\nseeds:\xa0[1]", "line 2: replace the no-break space"),
         ("seeds: 3", "seeds must list whole numbers"),
         ("seeds: [1, 1]", "a seed twice"),
         ("seed_everything: 1", "list the seeds under seeds"),

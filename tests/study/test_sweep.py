@@ -165,6 +165,15 @@ def test_a_run_without_its_resume_state_is_still_whole(capsys, without_figures):
     sweep("--index=0")
     folder = folders()["seed=0"]
     assert list(folder.glob("clients/*/*"))
+    shutil.copytree(FOLDER, "copy")
+    cli(
+        "fit",
+        "-c",
+        folder / "config.yaml",
+        "--trainer.rounds=4",
+        f"--trainer.run_dir=copy/{folder.name}",
+    )
+    assert states("copy") == {"seed=0": "stale"}
     sweep("--drop_resume_state")
     kept = {file.name for file in folder.rglob("*") if file.suffix in (".ckpt", ".pt", ".float16")}
     assert kept == {"best.ckpt"}

@@ -14,7 +14,7 @@ REPORT_STYLE = STYLE | {"pdf.fonttype": 42, "axes.spines.top": False, "axes.spin
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000")
 DASHES = ("-", "--", "-.", ":")
-MAX_PANELS = 24
+MAX_PANELS = 16
 LEGEND_LINE = 0.22
 
 
@@ -49,7 +49,10 @@ class Canvas:
             left = gaps[0] + column * (panel[0] + gaps[0])
             bottom = height - top - 0.35 - panel[1] - row * (panel[1] + gaps[1])
             box = left / width, bottom / height, panel[0] / width, panel[1] / height
-            self.panels.append(self.figure.add_axes(box))
+            self.panels.append(axes := self.figure.add_axes(box))
+            # Left to itself, Matplotlib measures every tick label to place these.
+            axes.xaxis.set_label_coords(0.5, -(gaps[1] - 0.65) / panel[1])
+            axes.yaxis.set_label_coords(-(gaps[0] - 0.2) / panel[0], 0.5)
 
     def legend(self, handles: dict) -> None:
         if handles:
@@ -63,7 +66,7 @@ class Canvas:
 
     def picture(self, name: str, caption: str) -> Picture:
         png, pdf = io.BytesIO(), io.BytesIO()
-        self.figure.savefig(png, format="png")
+        self.figure.savefig(png, format="png", pil_kwargs={"compress_level": 3})
         self.figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
         return Picture(name, caption, png.getvalue(), pdf.getvalue())
 

@@ -1,8 +1,14 @@
 """Who holds which classes, and which are mistaken for which."""
 
 from collections.abc import Iterator
+from functools import cache
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import PathCollection
+from matplotlib.path import Path
+from matplotlib.textpath import TextPath
+from matplotlib.transforms import Affine2D, IdentityTransform
 from numpy.typing import NDArray
 
 from fl_lightning.study.report.canvas import (
@@ -17,8 +23,7 @@ from fl_lightning.study.report.layout import Layout, Setting, joined
 from fl_lightning.tracking.figures import name_ticks
 
 MAX_GRIDS = 10
-MAX_NUMBERS = 1000
-MAX_NAMED_CLASSES = 12
+SMALLEST_LEGIBLE_CELL = 0.17
 
 
 def partition_figure(layout: Layout) -> Iterator[Picture]:
@@ -60,7 +65,10 @@ def confusion_figures(layout: Layout) -> Iterator[Picture]:
         step = len(classes) + 1
         mosaic = np.full((step * len(rows) - 1, step * len(columns) - 1), np.nan)
         side = min(max(0.23 * step, 1.5), 2.4, 15 / max(len(rows), len(columns)))
-        canvas = Canvas(1, 1, (side * len(columns), side * len(rows)), (1.5, 1.35), ["", ""])
+        room = 0.06 * min(max(map(len, classes)), 10)
+        canvas = Canvas(
+            1, 1, (side * len(columns), side * len(rows)), (0.5 + room, 0.85 + room), ["", ""]
+        )
         (axes,) = canvas.panels
         for setting in settings:
             top = step * rows.index(layout.row_of(setting))
@@ -70,16 +78,8 @@ def confusion_figures(layout: Layout) -> Iterator[Picture]:
             if not setting.done:
                 axes.text(left + step / 2 - 1, top + step / 2 - 1, "missing", ha="center")
         axes.imshow(mosaic, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="none")
-        numbered = np.count_nonzero(mosaic >= 0) <= MAX_NUMBERS and side / step > 0.17
-        for row, column in np.argwhere(mosaic >= 0.05) if numbered else []:
-            colour = "white" if mosaic[row, column] > 0.55 else "black"
-            text = f"{100 * mosaic[row, column]:.0f}"
-            axes.text(column, row, text, ha="center", va="center", color=colour, fontsize=6)
-        named = len(classes) <= MAX_NAMED_CLASSES and side / step > 0.17
-        for axis, count in ((axes.xaxis, len(columns)), (axes.yaxis, len(rows))):
-            ticks = [at for at in range(count * step - 1) if at % step < step - 1 and named]
-            turn = 90 if axis is axes.xaxis and max(map(len, classes)) > 2 else 0
-            axis.set_ticks(ticks, [classes[at % step][:10] for at in ticks], size=7, rotation=turn)
+        if side / step > SMALLEST_LEGIBLE_CELL:
+            _annotate(axes, mosaic, [name[:10] for name in classes])
         for at, column in enumerate(columns):
             x = (step * at + (step - 1) / 2) / mosaic.shape[1]
             axes.text(
@@ -89,11 +89,56 @@ def confusion_figures(layout: Layout) -> Iterator[Picture]:
             y = 1 - (step * at + (step - 1) / 2) / mosaic.shape[0]
             axes.text(1.005, y, row[:24], rotation=270, va="center", transform=axes.transAxes)
         axes.spines[:].set_visible(False)
-        axes.tick_params(length=0)
+        axes.set(xticks=[], yticks=[])
         axes.set(xlabel="Predicted class", ylabel="True class")
         canvas.figure.suptitle(block, fontsize=10)
         caption = joined(block, "Test images of all seeds, in percent of the true class.", by=". ")
         yield canvas.picture(f"confusion-{number}", caption + cut_note(MAX_GRIDS, len(blocks)))
+
+
+def _annotate(axes: Axes, mosaic: NDArray, classes: list[str]) -> None:
+    """Percentages and class names as outlines: thousands of text objects would take seconds."""
+    marks: list[tuple[Path, tuple[float, float], str]] = [
+        (_outline(f"{100 * share:.0f}"), (column, row), "white" if share > 0.55 else "black")
+        for (row, column), share in np.ndenumerate(mosaic)
+        if share >= 0.05
+    ]
+    height, width = mosaic.shape
+    for position, name in enumerate(classes):
+        centred = _outline(name)
+        flush = _moved(centred, -_right_edge(centred) - 3, 0)
+        turned = flush.transformed(Affine2D().rotate_deg(90))
+        below = turned if len(name) > 2 else _moved(centred, 0, -6)
+        marks += [(flush, (-0.5, at), "black") for at in range(position, height, len(classes) + 1)]
+        marks += [
+            (below, (at, height - 0.5), "black") for at in range(position, width, len(classes) + 1)
+        ]
+    paths, places, colours = zip(*marks, strict=True)
+    outlines = PathCollection(
+        paths,
+        [1],
+        offsets=places,
+        offset_transform=axes.transData,
+        facecolors=colours,
+        linewidths=0,
+    )
+    outlines.set(transform=IdentityTransform(), clip_on=False, snap=False)
+    axes.add_collection(outlines, autolim=False)
+
+
+@cache
+def _outline(text: str) -> Path:
+    """Centred on the origin, in points."""
+    path = TextPath((0, 0), text.replace("$", r"\$").strip() or "-", size=6.5)
+    return _moved(path, -_right_edge(path) / 2, -2.3)
+
+
+def _moved(path: Path, right: float, up: float) -> Path:
+    return path.transformed(Affine2D().translate(right, up))
+
+
+def _right_edge(path: Path) -> float:
+    return np.asarray(path.vertices)[:, 0].max(initial=0)
 
 
 def _row_shares(setting: Setting, classes: list[str]) -> NDArray | float:

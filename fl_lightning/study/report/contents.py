@@ -3,19 +3,16 @@
 from dataclasses import dataclass
 from typing import Any
 
-import matplotlib
-
 from fl_lightning.scores import NEED_ORDER, SCORES
 from fl_lightning.study.grid import shown
 from fl_lightning.study.report import score_tables
 from fl_lightning.study.report.bootstrap import Bootstrap
-from fl_lightning.study.report.canvas import REPORT_STYLE, Picture
-from fl_lightning.study.report.class_figures import confusion_figures, partition_figure
+from fl_lightning.study.report.canvas import Picture
 from fl_lightning.study.report.comparisons import comparison_tables, pair_up
+from fl_lightning.study.report.drawing import draw_all
 from fl_lightning.study.report.fairness import fairness_warnings
 from fl_lightning.study.report.layout import Layout, gather, without
 from fl_lightning.study.report.records import Record, Records
-from fl_lightning.study.report.score_figures import heterogeneity_figure, learning_curves
 from fl_lightning.study.report.settings import ReportSettings
 from fl_lightning.study.report.table import Row, Table
 from fl_lightning.study.report.time_tables import time_tables
@@ -83,7 +80,7 @@ def compile_report(records: Records, resamples: int | None, figures: bool) -> Re
         warnings=warnings,
         tables={title: [t for t in tables if t.sections] for title, tables in chapters.items()},
         headline=[t for t in (*tuning, scores[0], *(d[0] for d in differences)) if t.sections],
-        pictures=_pictures(layout, metrics) if figures and done else {},
+        pictures=draw_all(layout, metrics) if figures and done else {},
         runs=[_run_row(run, records) for run in records.runs],
     )
 
@@ -93,15 +90,6 @@ def _usual_metrics(run: Record) -> list[str]:
     monitored = run.config["trainer"]["monitor"].partition("/")[2]
     usual = ORDINAL_METRICS if monitored in NEED_ORDER else ["balanced_accuracy", "accuracy"]
     return list(dict.fromkeys([monitored] * (monitored in SCORES) + usual))
-
-
-def _pictures(layout: Layout, metrics: list[str]) -> dict[str, list[Picture]]:
-    with matplotlib.rc_context(REPORT_STYLE):
-        return {
-            "Scores": [one for metric in metrics for one in heterogeneity_figure(layout, metric)],
-            "Classes": [*partition_figure(layout), *confusion_figures(layout)],
-            "Learning": list(learning_curves(layout, metrics[0])),
-        }
 
 
 def _missing_table(runs: list[Record]) -> Table:

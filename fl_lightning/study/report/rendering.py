@@ -34,7 +34,7 @@ MARKDOWN = re.compile(r"[\\`*_{}\[\]<>#!|&$~^@]")
 
 
 def as_terminal_text(table: Table) -> str:
-    cells = [[_one_line(cell) for cell in row] for row in [[*table.header], *table.rows]]
+    cells = [[*map(_one_line, table.header)], *([*map(_one_line, row)] for row in table.rows)]
     header, *lines = aligned(cells, left=len(table.header)).split("\n")
     text, rest = [table.title, "", header], iter(lines)
     for heading, rows in table.sections:

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from matplotlib.ticker import MaxNLocator
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator, NullLocator
 from numpy.typing import NDArray
 
 from fl_lightning.study.grid import shown
@@ -23,6 +24,8 @@ from fl_lightning.study.report.score_tables import with_direction
 
 COSTS = {"rounds": "Round", "seconds": "Seconds", "bytes": "Megabytes sent, both ways"}
 ACROSS = 4
+LOG_RATIO = 20
+ROUND_STEPS = (1, 2, 5, 10)
 
 
 def heterogeneity_figure(layout: Layout, metric: str) -> Iterator[Picture]:
@@ -48,8 +51,9 @@ def heterogeneity_figure(layout: Layout, metric: str) -> Iterator[Picture]:
             panels.setdefault(key, {}).setdefault(series_of(setting), []).append(setting)
     if not panels:
         return
-    count = min(len(panels), MAX_PANELS)
-    canvas = Canvas(count, min(count, ACROSS), gaps=(0.7, 1.15), legend=[*series, "Centralised"])
+    count, slanted = min(len(panels), MAX_PANELS), len(levels) * max(map(len, levels)) > 36
+    size, gaps = (2.5, 1.9) if count > 1 else (4.5, 2.6), (0.7, 1.3 if slanted else 0.95)
+    canvas = Canvas(count, min(count, ACROSS), size, gaps, [*series, *["Centralised"] * bool(flat)])
     handles: dict[str, Any] = {}
     for axes, ((context, column), lines) in zip(canvas.panels, panels.items(), strict=False):
         for name, settings in lines.items():
@@ -68,11 +72,12 @@ def heterogeneity_figure(layout: Layout, metric: str) -> Iterator[Picture]:
             if (pooled := flat.get((context, name))) and pooled.scores(metric):
                 dotted: Any = line_style(number) | {"linestyle": ":", "linewidth": 1}
                 axes.axhline(pooled.stat(metric).mean, **dotted)
-        slant: Any = {"rotation": 25, "ha": "right"} if len("".join(levels)) > 28 else {}
+        slant: Any = {"rotation": 25, "ha": "right"} if slanted else {}
         axes.set_xticks(range(len(levels)), [wrapped(level, 14) for level in levels], **slant)
         axes.set(xlim=(-0.4, len(levels) - 0.6), xlabel=axis)
-        axes.set_ylabel(f"Test {with_direction(metric)}")
         set_title(axes, joined(column, context))
+    for axes in canvas.panels[::ACROSS]:
+        axes.set_ylabel(f"Test {with_direction(metric)}")
     if flat:
         handles["Centralised"] = canvas.panels[0].plot([], [], ":", color="grey", linewidth=1)[0]
     _share_heights(canvas)
@@ -98,7 +103,7 @@ def learning_curves(layout: Layout, metric: str) -> Iterator[Picture]:
     ]
     if not any(curves):
         return
-    across = len(layout.rows) if 1 < len(layout.rows) <= ACROSS else min(len(curves), ACROSS)
+    across = len(layout.rows) if 1 < len(layout.rows) <= ACROSS + 1 else min(len(curves), ACROSS)
     for position, (cost, title) in enumerate(COSTS.items()):
         canvas = Canvas(len(curves), across, legend=layout.columns)
         handles = {}
@@ -113,9 +118,11 @@ def learning_curves(layout: Layout, metric: str) -> Iterator[Picture]:
                 (handles[column],) = axes.plot(spent, scores.mean(0), marker=marker, **style)
                 band = {"color": style["color"], "alpha": 0.12, "linewidth": 0}
                 axes.fill_between(spent, scores.min(0), scores.max(0), **band)
-            axes.set(xlabel=title, ylabel=f"Val. {with_direction(metric)}")
-            axes.xaxis.set_major_locator(MaxNLocator(4, integer=cost == "rounds"))
+            axes.set_xlabel(title)
+            _scale_costs(axes, whole=cost == "rounds")
             set_title(axes, joined(*place))
+        for axes in canvas.panels[::across]:
+            axes.set_ylabel(f"Validation {with_direction(metric)}")
         _share_heights(canvas)
         canvas.legend(handles)
         caption = (
@@ -142,9 +149,20 @@ def _curve(run: Record, metric: str) -> NDArray:
     return np.column_stack([scores[:, 0], np.cumsum(costs, 0)[len(earlier) :], scores[:, 1]])
 
 
+def _scale_costs(axes: Axes, whole: bool) -> None:
+    """Logarithmic where one method, such as FedFed with its release, would flatten the others."""
+    totals = [np.max(line.get_xdata()) for line in axes.lines]
+    if totals and max(totals) > LOG_RATIO * min(totals) > 0:
+        axes.set_xscale("log")
+        axes.xaxis.set_major_formatter("{x:,g}")
+        axes.xaxis.set_minor_locator(NullLocator())
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(5, steps=ROUND_STEPS, integer=whole))
+
+
 def _share_heights(canvas: Canvas) -> None:
     limits = [axes.get_ylim() for axes in canvas.panels if np.isfinite(axes.dataLim.y0)]
     for axes in canvas.panels:
-        axes.yaxis.set_major_locator(MaxNLocator(5))
+        axes.yaxis.set_major_locator(MaxNLocator(6, steps=ROUND_STEPS))
         if limits:
             axes.set_ylim(min(low for low, _ in limits), max(high for _, high in limits))

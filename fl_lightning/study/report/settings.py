@@ -51,7 +51,8 @@ class ReportSettings:
 
 
 def _roles(given: Mapping[str, Any], axes: Axes) -> dict[str, str | None]:
-    usual = {"columns": "method", "rows": "head", "heterogeneity": "partition"}
+    head = "head" if "head" in axes else "model.head"
+    usual = {"columns": "method", "rows": head, "heterogeneity": "partition"}
     roles = {role: given[role] and as_text(given[role]) for role in usual if role in given}
     named = [axis for axis in roles.values() if axis]
     known_labels(dict.fromkeys(named, ()), axes, "report")
