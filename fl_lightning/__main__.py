@@ -12,7 +12,7 @@ from fl_lightning.errors import InputError, RunError, suggestion
 from fl_lightning.presets import presets, studies
 from fl_lightning.runtime import scheduler
 from fl_lightning.runtime.cluster import find_placement, is_srun_follower
-from fl_lightning.runtime.forking import warm_up
+from fl_lightning.runtime.forking import import_engine, warm_up
 from fl_lightning.runtime.signals import Signalled, raise_on_signals
 
 COMMANDS = {
@@ -62,6 +62,7 @@ def _run(arguments: list[str]) -> None:
         return
     if command == "fit" and _may_start_workers(arguments):
         warm_up()
+    import_engine()
     from fl_lightning.cli import FederatedCLI
 
     FederatedCLI(arguments)

@@ -6,8 +6,11 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-import torch
 from hypothesis import settings
+
+from fl_lightning.runtime.forking import import_engine
+
+import_engine()
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -16,6 +19,8 @@ LAUNCHER_VARIABLES = ("SLURM_", "WANDB_", "MASTER_", "NODE_RANK", "LOCAL_WORLD_S
 
 
 def pytest_collection_modifyitems(items):
+    import torch  # After the engine, whose import is quicker.
+
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

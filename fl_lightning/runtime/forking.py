@@ -10,6 +10,7 @@ import threading
 import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from multiprocessing import forkserver
 from multiprocessing.context import ForkServerContext
 from multiprocessing.process import BaseProcess
@@ -17,6 +18,11 @@ from multiprocessing.process import BaseProcess
 from fl_lightning.runtime.signals import children_deaf_to_warning
 
 LONGEST_SOCKET_FOLDER = 64
+PRELOAD = "fl_lightning.preload"
+
+
+def import_engine() -> None:
+    import_module(PRELOAD)
 
 
 def warm_up() -> None:
@@ -58,7 +64,7 @@ def _context() -> ForkServerContext:
     finally:
         tempfile.tempdir = chosen
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["fl_lightning.cli"])
+    context.set_forkserver_preload([PRELOAD])
     return context
 
 

@@ -10,6 +10,7 @@ from fl_lightning import __version__
 from fl_lightning.errors import InputError, require
 from fl_lightning.files import absolute
 from fl_lightning.presets import with_configs_read
+from fl_lightning.runtime.forking import import_engine
 from fl_lightning.study.file import find_study, fit_option, read_study
 from fl_lightning.study.grid import expand
 from fl_lightning.study.plan import PLAN, Plan, PlannedRun, default_study_folder
@@ -46,6 +47,7 @@ def plan_study(target: str, folder: Path | None, overrides: list[str]) -> Plan:
         stored = Plan.load(folder)
         if stored.fingerprint == _fingerprint(inputs, stored.runs):
             return replace(plan, fingerprint=stored.fingerprint, runs=stored.runs)
+    import_engine()
     from fl_lightning.study.resolving import resolve
 
     runs = resolve(cells, study.name, folder)

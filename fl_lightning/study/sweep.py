@@ -13,7 +13,7 @@ from fl_lightning.console import say
 from fl_lightning.errors import RunError, require, suggestion
 from fl_lightning.files import absolute
 from fl_lightning.runtime.cluster import find_placement
-from fl_lightning.runtime.forking import warm_up
+from fl_lightning.runtime.forking import import_engine, warm_up
 from fl_lightning.settings import SECTIONS
 from fl_lightning.study import slurm
 from fl_lightning.study.arguments import Parser, by_axis, whole_number
@@ -122,6 +122,7 @@ class Sweep:
 
     def _prepare(self) -> list[PlannedRun]:
         """Check the runs against their data, and return those that are to start."""
+        import_engine()
         from fl_lightning.study.rehearsal import rehearse
 
         starting = self._starting()

@@ -16,6 +16,7 @@ from fl_lightning.errors import InputError, RunError, first_line
 from fl_lightning.files import atomic_write, write_text, writing
 from fl_lightning.runtime import scheduler
 from fl_lightning.runtime.cluster import find_placement
+from fl_lightning.runtime.forking import import_engine
 from fl_lightning.runtime.locks import BusyError, held
 from fl_lightning.study.plan import PlannedRun
 from fl_lightning.study.status import ATTEMPT, CLAIM
@@ -46,6 +47,7 @@ class Task:
             sys.path.append(self.workdir)
         is_first = find_placement(None, None).index == 0
         with self._attempt() if is_first else nullcontext():
+            import_engine()
             from fl_lightning.study.rehearsal import parse
 
             config = deepcopy(self.run.config)

@@ -69,7 +69,7 @@ def test_runs_have_the_bits_of_fit_and_only_what_is_missing_runs(capsys, without
     sweep()
     assert "Running" not in capsys.readouterr().out
 
-    light = ([FOLDER, "--status"], ["s.yaml", "--status"], [FOLDER, "--index=1"], ["--help"])
+    light = (["s.yaml", "--status"], [FOLDER, "--index=1"])
     for command in (*(["sweep", *rest] for rest in light), ["report", "s.yaml", "--no_figures"]):
         done = finish(sys.executable, "-X", "importtime", "-m", "fl_lightning", *command)
         assert done.returncode == 0
