@@ -13,7 +13,7 @@ from fl_lightning.presets import presets, studies
 from fl_lightning.runtime import scheduler
 from fl_lightning.runtime.cluster import find_placement, is_srun_follower
 from fl_lightning.runtime.forking import import_engine, warm_up
-from fl_lightning.runtime.signals import Signalled, raise_on_signals
+from fl_lightning.runtime.signals import raise_on_signals, received
 
 COMMANDS = {
     "fit": "Train, select on validation and test; the same command again resumes",
@@ -41,8 +41,10 @@ def main() -> None:
     try:
         try:
             _run(arguments)
-        except Signalled as interruption:
-            _end_after(interruption.number)
+        except (KeyboardInterrupt, Exception):
+            if not received:
+                raise
+            _end_after(received[0])
     except (InputError, RunError) as error:
         print(f"error: {' '.join(str(error).splitlines())}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -59,6 +59,7 @@ class Run:
                     say("This run is complete already")
                     announce(results, self.folder)
                 return results
+            # The main stage may refuse, and must do so before an earlier one is set back.
             for stage in reversed(stages):
                 stage.resume()
             workers.on_main(lambda: self._begin(run_id, notes, workers))

@@ -39,6 +39,7 @@ class Fault(Callback):
 
     HOLD_ROUND: each worker writes its pid to `held-<rank>` in that round, and trains on forever.
     KILL_WRITING_ROUND: the main worker is killed while it writes that round's checkpoint.
+    DISGUISE: a held worker answers a signal's exception with another.
     FAIL_ROUND: that round raises once it is aggregated.
     """
 
@@ -51,7 +52,12 @@ class Fault(Callback):
 
     def on_batch(self, local, images, labels):
         if os.environ.get("HOLD_ROUND") == str(local.round):
-            time.sleep(0.05)
+            try:
+                time.sleep(0.05)
+            except KeyboardInterrupt as interruption:
+                if os.environ.get("DISGUISE"):
+                    raise ImportError("as a library's import would") from interruption
+                raise
         return images, labels
 
     def on_round_end(self, round):

@@ -12,11 +12,8 @@ from fl_lightning.runtime.cluster import is_srun_follower
 ENDING = (signal.SIGTERM, signal.SIGUSR1)
 FOLLOWER_DELAY_SECONDS = 2
 
-
-class Signalled(KeyboardInterrupt):
-    def __init__(self, number: int) -> None:
-        super().__init__()
-        self.number = number
+received: list[int] = []
+"""The signals so far. A library may turn their exception into another, as some imports do."""
 
 
 def raise_on_signals() -> None:
@@ -37,10 +34,11 @@ def children_deaf_to_warning() -> Iterator[None]:
 
 
 def _raise(number: int, frame: FrameType | None) -> None:
+    received.append(number)
     # A second signal must not cut the clean-up short. Ctrl-C still can.
     for ending in ENDING:
         signal.signal(ending, lambda *_: None)
     if is_srun_follower():
         # The first task should hear the signal before it misses this one.
         time.sleep(FOLLOWER_DELAY_SECONDS)
-    raise Signalled(number)
+    raise KeyboardInterrupt

@@ -149,14 +149,16 @@ def _trial(task: Task) -> Trial:
     test_seconds = (
         test_scale * scoring * len(thinned.rows("test")) / max(len(thinned.rows("val")), 1)
     )
-    disk, kept = _disk(task.folder, len(run.data.layout.client_names), scale)
+    rounds = task.run.config["trainer"]["rounds"]
+    growth = {"predictions.csv": test_scale, "metrics.jsonl": rounds / len(rows), "last.ckpt": 0}
+    kept = round(sum(_size([file]) * growth.get(file.name, 1) for file in task.folder.iterdir()))
     return Trial(
         fixed_seconds=outside_rounds + scale * earlier + test_seconds,
         epoch_seconds=scale * (training - aggregation),
         round_seconds=aggregation + scale * scoring,
         memory=1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
         gpu_memory=torch.cuda.max_memory_reserved() if hardware.uses_cuda else 0,
-        disk=disk,
+        disk=kept + _resume_state(task.folder, len(run.data.layout.client_names), scale),
         kept_disk=kept,
     )
 
@@ -176,15 +178,14 @@ def _thinned(data: PreparedData) -> PreparedData:
     return replace(data, layout=replace(data.layout, owners=owners, splits=splits))
 
 
-def _disk(folder: Path, clients: int, scale: float) -> tuple[int, int]:
+def _resume_state(folder: Path, clients: int, scale: float) -> int:
     """At worst, the best and the last round each have a checkpoint and every client's state."""
     of_clients = list(folder.glob("clients/*/*"))
     owners = {file.parent for file in of_clients}
     state = 2 * clients * len(owners) * _size(of_clients) / max(len(of_clients), 1)
     of_stages = [file for file in folder.glob("stages/*/*") if file.suffix not in KEPT_OF_STAGES]
     stages = sum(_size([file]) * (1 if file.suffix == ".ckpt" else scale) for file in of_stages)
-    kept = _size(file for file in folder.iterdir() if file.name != "last.ckpt")
-    return round(kept + _size([folder / "last.ckpt"]) + state + stages), kept
+    return round(_size([folder / "last.ckpt"]) + state + stages)
 
 
 def _size(files: Iterable[Path]) -> int:

@@ -21,7 +21,7 @@ from fl_lightning.runtime import scheduler
 from fl_lightning.runtime.cluster import available_cores
 from fl_lightning.runtime.forking import end_with_parent, start_process
 from fl_lightning.runtime.locks import BusyError
-from fl_lightning.runtime.signals import Signalled, raise_on_signals
+from fl_lightning.runtime.signals import raise_on_signals
 from fl_lightning.study.status import status_of
 from fl_lightning.study.task import LOG, Task
 
@@ -127,7 +127,7 @@ def _work(task: Task, environment: dict[str, str]) -> None:
         sys.exit(NOT_FAILED)
     except (InputError, RunError) as error:
         sys.exit(f"error: {error}")
-    except Signalled:
+    except KeyboardInterrupt:
         sys.exit(NOT_FAILED)
 
 

@@ -14,7 +14,7 @@ from filelock import FileLock
 from fl_lightning.console import say
 from fl_lightning.errors import InputError, RunError, first_line
 from fl_lightning.files import atomic_write, write_text, writing
-from fl_lightning.runtime import scheduler
+from fl_lightning.runtime import scheduler, signals
 from fl_lightning.runtime.cluster import find_placement
 from fl_lightning.runtime.forking import import_engine
 from fl_lightning.runtime.locks import BusyError, held
@@ -73,9 +73,9 @@ class Task:
             self.record()
             try:
                 yield
-            except BusyError:
-                raise
             except Exception as error:
+                if isinstance(error, BusyError) or signals.received:
+                    raise
                 expected = isinstance(error, InputError | RunError)
                 message = str(error) if expected else f"{type(error).__name__}: {first_line(error)}"
                 # The error may be a full disk.

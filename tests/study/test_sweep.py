@@ -145,7 +145,7 @@ def test_what_only_the_data_or_the_set_up_reveals_is_refused_first(setting, mess
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL], ids=["term", "kill"])
 def test_an_ended_sweep_leaves_no_process_and_goes_on_later(ending, capsys, without_figures):
     write_study(**{"trainer.callbacks+": "toys.Fault", "trainer.devices": 1})
-    with started(COMMAND, "sweep", "s.yaml", HOLD_ROUND="2") as process:
+    with started(COMMAND, "sweep", "s.yaml", HOLD_ROUND="2", DISGUISE="1") as process:
         wait_until(lambda: Path("held-0").exists() or process.poll() is not None)
         sweep("--status", study=FOLDER)
         assert "running: after round 1 of 3" in capsys.readouterr().out
@@ -215,7 +215,8 @@ def test_the_estimate_scales_with_the_schedule_and_starts_no_run(capsys):
         for hours, minutes, size, unit in found
     )
     assert long > short
-    assert more > little + 4 * 2 * 60  # Four clients keep two models of over 60 kB each.
+    # A row of metrics.jsonl has over 1 kB.
+    assert more > little + 30000
     assert not FOLDER.exists()
 
 

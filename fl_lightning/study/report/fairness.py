@@ -41,9 +41,7 @@ def _differences(names: dict[Setting, str], columns: dict[Setting, str]) -> Iter
     for settings, describe in checks:
         groups: dict[str, list[Setting]] = {}
         for setting in settings:
-            groups.setdefault(
-                describe(next(iter(setting.done.values()), setting.runs[0])), []
-            ).append(setting)
+            groups.setdefault(describe(setting.example), []).append(setting)
         if len(groups) > 1:
             parts = [f"{text} ({_names(own, names, columns)})" for text, own in groups.items()]
             yield f"Budgets differ: {listing(parts, 6, '; ')}"
@@ -54,9 +52,8 @@ def _differences(names: dict[Setting, str], columns: dict[Setting, str]) -> Iter
             first = reference.setdefault(seed, setting)
             if run.results["data_sha256"] != first.done[seed].results["data_sha256"]:
                 what = "partition" if _dealt_otherwise(run, first.done[seed]) else "data"
-                odd.setdefault(f"The {what} differs from that of {names[first]}", []).append(
-                    setting
-                )
+                text = f"The {what} differs from that of {names[first]}"
+                odd.setdefault(text, []).append(setting)
     for text, settings in odd.items():
         yield f"{text} in {_names(settings, names, columns)}"
 

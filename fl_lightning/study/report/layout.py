@@ -26,6 +26,11 @@ class Setting:
         return {run.seed: run for run in self.runs if run.results}
 
     @property
+    def example(self) -> Record:
+        """A finished run, if there is one."""
+        return next(iter(self.done.values()), self.runs[0])
+
+    @property
     def centralised(self) -> bool:
         return self.runs[0].config["trainer"]["centralized"]
 

@@ -39,7 +39,7 @@ def published(setting: Setting | None, metric: str) -> Published | None:
     """Found by data, partition, method and head, whatever the study calls them."""
     if setting is None:
         return None
-    run = next(iter(setting.done.values()), setting.runs[0])
+    run = setting.example
     source = short_name(run.settings["data.source"])
     method = run.method
     if source == "CSAWM":
