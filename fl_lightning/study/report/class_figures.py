@@ -38,7 +38,9 @@ def partition_figure(layout: Layout) -> Iterator[Picture]:
     count = min(len(found), MAX_PANELS)
     clients, classes = np.max([counts.shape for counts, _ in found.values()], axis=0)
     width, height = (2.2, 2.0) if clients <= 12 else (6.0, 1.6)
-    canvas = Canvas(count, min(count, 5 if clients <= 12 else 1), (width, height), (1.0, 0.9))
+    longest = max(len(name) for _, names in found.values() for name in names)
+    gaps = 0.45 + 0.07 * min(longest, 10), 0.95
+    canvas = Canvas(count, min(count, 5 if clients <= 12 else 1), (width, height), gaps)
     largest = max(counts.max() for counts, _ in found.values())
     diameter = 72 * max(min(width / clients, height / classes), 0.05)
     for axes, (title, (counts, names)) in zip(canvas.panels, found.items(), strict=False):
