@@ -5,7 +5,6 @@ import re
 from pydoc import locate
 from typing import Any, cast
 
-import yaml
 from jsonargparse import ArgumentError, Namespace
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
@@ -19,6 +18,7 @@ from fl_lightning.hooks import Callback
 from fl_lightning.inference import load_model_checkpoint
 from fl_lightning.methods import merge_settings, shipped
 from fl_lightning.parse_errors import one_line
+from fl_lightning.plain_yaml import as_yaml
 from fl_lightning.presets import with_configs_read
 from fl_lightning.trainer import FederatedTrainer
 
@@ -37,7 +37,7 @@ CHOICES: dict[str, tuple[Any, tuple[type, ...]]] = {
     "data.partition": (data, (data.Partition, data.Natural)),
     "trainer.callbacks": (shipped, (Callback,)),
 }
-USE_CHECKPOINT = ("validate", "test", "predict")
+USE_CHECKPOINT = ("validate", "test", "predict", "export")
 ADDRESSED = re.compile(r"--trainer\.callbacks\.(_*[A-Z]\w*)\.([^=]+)(?:=(.*))?", re.DOTALL)
 
 
@@ -91,11 +91,11 @@ class FederatedCLI(LightningCLI):
             self._parse(options)
         printing = [option for option in options if option.startswith("--print_config")]
         options = [option for option in options if option not in printing]
+        if self._command in USE_CHECKPOINT:
+            chosen = self._parse(_without_parts(options), defaults=False)[self._command]
+            options = [*_checkpoint_options(self._command, chosen), *options]
         # Until classes are settled and callbacks merged, a default would pass for a choice.
         chosen = self._parse(options, defaults=False)[self._command]
-        if self._command in USE_CHECKPOINT:
-            options = [*_checkpoint_options(self._command, chosen), *options]
-            chosen = self._parse(options, defaults=False)[self._command]
         if reaching := self._reaching(addressed, chosen):
             chosen = self._parse([*options, *reaching], defaults=False)[self._command]
         self.config = self._parse(["--config", self._settled(chosen), *printing])
@@ -115,6 +115,9 @@ class FederatedCLI(LightningCLI):
 
     def predict(self, datamodule: FederatedData, **arguments: Any) -> None:
         cast(FederatedTrainer, self.trainer).predict(**arguments)
+
+    def export(self, datamodule: FederatedData, **arguments: Any) -> None:
+        cast(FederatedTrainer, self.trainer).export(**arguments)
 
     def _parse_ckpt_path(self) -> None:
         """`_checkpoint_options` has done this, and lets the command line win."""
@@ -196,16 +199,27 @@ def _is_choice(cls: type, kinds: tuple[type, ...]) -> bool:
     return issubclass(cls, kinds) and cls is not kinds[0]
 
 
+def _without_parts(options: list[str]) -> list[str]:
+    """The model's and the data's options make sense only once the checkpoint has named classes."""
+    kept, remaining = [], iter(options)
+    for option in remaining:
+        if not option.startswith(("--model.", "--data.")):
+            kept.append(option)
+        elif "=" not in option:
+            next(remaining, None)
+    return ["--seed_everything=0", *kept]
+
+
 def _checkpoint_options(command: str, chosen: Namespace) -> list[str]:
     """The run's own settings, for the user's options to go over."""
     if not (path := chosen.get("ckpt_path") or chosen.get("trainer.run_dir")):
         return []
-    stored = load_model_checkpoint(absolute(path))["config"]
+    stored = load_model_checkpoint(absolute(path), chosen.get("client"))["config"]
     trainer = {key: stored["trainer"][key] for key in ("precision", "threads", "deterministic")}
     config = stored | {"trainer": trainer}
-    if command == "predict":
+    if command in ("predict", "export"):
         del config["data"]
-    return ["--config", yaml.safe_dump(config)]
+    return ["--config", as_yaml(config)]
 
 
 def _split_addressed(options: list[str]) -> tuple[list[str], list[tuple[str, str, str]]]:

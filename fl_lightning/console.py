@@ -1,13 +1,16 @@
 """Messages to the person who is watching."""
 
+import time
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.progress import track
 
 Item = TypeVar("Item")
+
+LOG_SECONDS = 30
 
 
 def say(text: str) -> None:
@@ -26,9 +29,19 @@ def terminal() -> Console:
     return Console(markup=False, highlight=False, emoji=False)
 
 
-def with_progress(items: Iterable[Item], total: int, description: str) -> Iterable[Item]:
+def with_progress(
+    items: Iterable[Item], total: int, description: str, announce: bool = True
+) -> Iterator[Item]:
+    """A bar on a terminal. A log gets a line now and then, and one at the start if `announce`."""
     console = terminal()
     if console.is_terminal:
-        return track(items, description, total, console=console, transient=True)
-    say(description)
-    return items
+        yield from track(items, description, total, console=console, transient=True)
+        return
+    if announce:
+        say(description)
+    last = time.monotonic()
+    for done, item in enumerate(items):
+        if time.monotonic() - last > LOG_SECONDS:
+            say(f"{description}: {done / total:.0%}")
+            last = time.monotonic()
+        yield item

@@ -11,7 +11,8 @@ from torch import Tensor
 from fl_lightning.client import Client
 from fl_lightning.data.samples import Samples
 from fl_lightning.runtime.workers import Workers
-from fl_lightning.scores import SCORES, confusion_matrix, per_class_recall
+from fl_lightning.scores import LOWER_IS_BETTER, SCORES, confusion_matrix, per_class_recall
+from fl_lightning.spelling import in_natural_order
 
 # The scores that are cheap enough to compute for thousands of clients in every round.
 CLIENT_SCORES = ("mae", "amae", "balanced_accuracy", "accuracy")
@@ -40,8 +41,10 @@ class Evaluation:
         }
 
     def by_site(self, sites: list[str]) -> dict[str, dict[str, Any]]:
-        column = np.array(sites)
-        return {site: self.report(column == site) for site in sorted(set(sites)) if site}
+        rows: dict[str, list[int]] = {}
+        for row, site in enumerate(sites):
+            rows.setdefault(site, []).append(row)
+        return {site: self.report(np.array(rows[site])) for site in in_natural_order(rows) if site}
 
 
 @torch.no_grad()
@@ -76,3 +79,23 @@ def mean_scores(scores: list[dict[str, Any]]) -> dict[str, float]:
         defined = [one[name] for one in scores if np.isfinite(one.get(name, np.nan))]
         means[name] = float(np.mean(defined)) if defined else np.nan
     return means
+
+
+def mean_report(reports: list[dict[str, Any]]) -> dict[str, Any]:
+    """Of several models on the same images. Their confusion matrices add up."""
+    confusion = np.sum([report["confusion_matrix"] for report in reports], axis=0)
+    means = mean_scores(reports)
+    return {name: means[name] for name in SCORES} | {
+        "per_class_recall": per_class_recall(confusion).tolist(),
+        "confusion_matrix": confusion.tolist(),
+    }
+
+
+def worst_site(by_site: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """For each score, the site at which it is worst, among those where it is defined."""
+    worst = {}
+    for name in SCORES:
+        values = {site: own[name] for site, own in by_site.items() if np.isfinite(own[name])}
+        site = (max if name in LOWER_IS_BETTER else min)(values, key=values.__getitem__, default="")
+        worst[name] = {"site": site or None, "value": values.get(site, np.nan)}
+    return worst

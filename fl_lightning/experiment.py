@@ -16,7 +16,16 @@ from fl_lightning.configurable import attributes_of, class_path, components, def
 from fl_lightning.data.module import FederatedData
 from fl_lightning.errors import listing
 from fl_lightning.models.optimizers import describe_optimizer, trial_optimizer
-from fl_lightning.settings import CIRCUMSTANCES, LOCATIONS, Config, Leaf, leaves, short_name
+from fl_lightning.settings import (
+    CIRCUMSTANCES,
+    LOCATIONS,
+    Config,
+    Leaf,
+    code_hash,
+    leaves,
+    short_if_shipped,
+    short_name,
+)
 
 LIBRARIES = {
     "fl_lightning",
@@ -67,9 +76,7 @@ def user_classes(model: Client, data: FederatedData, callbacks: object) -> set[t
 
 
 def hash_user_code(classes: set[type]) -> dict[str, str]:
-    return {
-        class_path(cls): hashlib.sha256(_source_of(cls).encode()).hexdigest() for cls in classes
-    }
+    return {class_path(cls): code_hash(_source_of(cls)) for cls in classes}
 
 
 @dataclass(frozen=True)
@@ -92,7 +99,8 @@ class Experiment:
             same = value == theirs[key] if key in theirs else is_default
             if same or key.startswith((*ignored, *differing)) or not key.startswith(sections):
                 continue
-            found.append(f"{key} ({_shown(theirs.get(key))} there, {_shown(value)} here)")
+            there, here = (short_if_shipped(str(one)) for one in (theirs.get(key), value))
+            found.append(f"{key} ({there} there, {here} here)")
             # The settings of two different classes need no listing.
             differing.append(f"{key}.")
         if not found and not same_data:
@@ -112,11 +120,6 @@ def _defaults(of: str) -> dict[str, Any]:
     # Only what is imported already: comparing configs must not run the code that they name.
     cls = locate(of) if of.rpartition(".")[0] in sys.modules else None
     return describe(defaults_of(cls)) if isinstance(cls, type) else {}
-
-
-def _shown(value: Any) -> str:
-    is_shipped_class = isinstance(value, str) and value.startswith(("fl_lightning.", "torch."))
-    return short_name(value) if is_shipped_class else str(value)
 
 
 def _source_of(cls: type) -> str:

@@ -12,9 +12,15 @@ from fl_lightning.errors import InputError, RunError
 PARTIAL_SUFFIX = ".partial"
 
 
+def native(path: str | Path) -> Path:
+    """A path that was typed on Windows has backslashes."""
+    given = Path(os.path.expanduser(path))  # noqa: PTH111  # Path's raises on an unknown user.
+    return given if os.path.lexists(given) else Path(str(given).replace("\\", "/"))
+
+
 def absolute(path: str | Path) -> Path:
     """Fix a path's meaning now, so that a stored config works from any folder."""
-    return Path(os.path.normpath(Path(path).expanduser().absolute()))
+    return Path(os.path.normpath(native(path).absolute()))
 
 
 def default_cache_dir() -> Path:
@@ -27,7 +33,9 @@ def read_text(path: Path) -> str:
         raw = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encodings = ["utf-32"]
+    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encodings = ["utf-16"]
     elif b"\0" in raw[:2]:
         encodings = ["utf-16-be" if raw[0] == 0 else "utf-16-le"]

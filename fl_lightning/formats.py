@@ -9,14 +9,16 @@ from fl_lightning.errors import InputError, require
 from fl_lightning.files import read_text
 
 FORMAT_VERSION = 1
+# The files of a run folder that a fresh start would lose work by replacing.
+PROGRESS = ("last.ckpt", "best.ckpt", "results.json", "stages/*/last.ckpt")
 
 
-def require_known_format(stored: object, path: Path) -> None:
+def require_known_format(stored: object, path: Path, newest: int = FORMAT_VERSION) -> None:
     version = stored.get("format_version") if isinstance(stored, Mapping) else None
     require(isinstance(version, int), f"{path} was not written by fl-lightning")
     require(
-        version in range(FORMAT_VERSION + 1),
-        f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}: "
+        version in range(newest + 1),
+        f"{path} has format version {version}, and this release reads up to {newest}: "
         "upgrade fl-lightning",
     )
 
@@ -24,7 +26,7 @@ def require_known_format(stored: object, path: Path) -> None:
 def read_stored(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
+    except (json.JSONDecodeError, RecursionError) as error:
         raise InputError(f"{path} is damaged: {error}") from error
     require_known_format(content, path)
     return content

@@ -16,11 +16,12 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fl_lightning.client import OWN_PARTS, Client
 from fl_lightning.configurable import Configurable
-from fl_lightning.data.samples import Batch, ClientData, Samples
+from fl_lightning.data.samples import Batch, ClientData, Samples, relabel
 from fl_lightning.errors import InputError, require, require_at_least, suggestion
 from fl_lightning.seeding import generator, reseed
 
@@ -148,6 +149,15 @@ class Setup:
         require(stage.name not in taken, f"there is already a stage named {stage.name!r}")
         self.stages.append(stage)
 
+    def relabel(self, client: int, labels: NDArray) -> None:
+        """Replace the labels of a client's training samples, in all stages."""
+        samples, labels = self.clients[client].train, np.asarray(labels)
+        require(
+            labels.shape == (len(samples),) and np.isin(labels, range(self.num_classes)).all(),
+            f"client {client} needs {len(samples)} labels from 0 to {self.num_classes - 1}",
+        )
+        relabel(samples, labels)
+
     def stage_folder(self, name: str) -> Path:
         """Where that stage keeps its files."""
         return stage_folder(self.folder, name)
@@ -264,10 +274,13 @@ class Callback(Configurable):
     Attributes:
         warmup_rounds: Rounds that the method needs before its progress can be judged.
         period: The method acts once in this many rounds, so judging it takes several times as many.
+        personal_only: The global model means nothing. The mean over the models of `personalize`
+            takes its place in selection and in the results.
     """
 
     warmup_rounds = 0
     period = 1
+    personal_only = False
 
     def __init__(self) -> None:
         pass

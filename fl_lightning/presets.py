@@ -3,10 +3,9 @@
 from importlib.resources import files
 from pathlib import Path
 
-import yaml
-
 from fl_lightning.errors import InputError, require, suggestion
-from fl_lightning.files import read_text
+from fl_lightning.files import native
+from fl_lightning.plain_yaml import as_yaml, read_yaml
 
 CONFIGS = Path(str(files("fl_lightning.configs")))
 
@@ -25,14 +24,10 @@ def studies() -> dict[str, Path]:
 
 def read_config(name: str) -> ConfigText:
     path = find_config(name)
-    text = read_text(path)
-    try:
-        content = yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    content = read_yaml(path)
     require(content and isinstance(content, dict), f"{path} holds no settings")
     require("axes" not in content, f"{path} is a study: run it with `fl-lightning sweep`")
-    return ConfigText(text)
+    return ConfigText(as_yaml(content))
 
 
 def with_configs_read(options: list[str]) -> list[str]:
@@ -52,11 +47,11 @@ def with_configs_read(options: list[str]) -> list[str]:
 
 def find_config(name: str) -> Path:
     """A file if there is one by that name, or else a packaged preset."""
-    path = Path(name).expanduser()
+    path = native(name)
     if path.exists() and not path.is_dir():
         return path
     known = presets()
-    if preset := _packaged().get(name.removesuffix(".yaml").lower()):
+    if preset := _packaged().get(path.as_posix().removesuffix(".yaml").lower()):
         return preset
     raise InputError(
         f"--config {name}: no such file or preset{suggestion(name, known)}. "

@@ -2,26 +2,29 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from fl_lightning.client import Client
 from fl_lightning.configurable import class_path
 from fl_lightning.console import say
+from fl_lightning.data.inspection import summary
 from fl_lightning.data.prepared import PreparedData, TrainingData
+from fl_lightning.data.problems import in_brief
 from fl_lightning.errors import require
 from fl_lightning.evaluation import evaluate
 from fl_lightning.experiment import Experiment
 from fl_lightning.files import writing
 from fl_lightning.hooks import Callback, Setup, Stage, implementing, stage_folder
 from fl_lightning.local import Site
+from fl_lightning.personal import PersonalTest, is_personal_only, score_personal_models
 from fl_lightning.runtime.client_state import ClientStates
 from fl_lightning.runtime.dispatch import check_compatible, name_of
 from fl_lightning.runtime.hardware import device_name
 from fl_lightning.runtime.weights import GlobalWeights, make_resident, weights_sha256
 from fl_lightning.runtime.workers import Workers
 from fl_lightning.seeding import reseed
-from fl_lightning.selection import Selection, ValidationSelection, score_personal_models
+from fl_lightning.selection import Selection, ValidationSelection
 from fl_lightning.stage import StageRun
 from fl_lightning.tracking.folder import RunFolder
 from fl_lightning.tracking.mirror import Mirror, WandB
@@ -102,6 +105,10 @@ class Run:
             implementing(self.callbacks, "personalize") or not self.monitor.startswith("personal/"),
             f"trainer.monitor is {self.monitor}, but no callback makes personal models",
         )
+        require(
+            not (self.centralized and is_personal_only(self.callbacks)),
+            "trainer.centralized pools the clients, so they can have no models of their own",
+        )
         main = Stage(
             "main",
             self.model,
@@ -128,7 +135,9 @@ class Run:
             "config": self.experiment.config,
             "data_sha256": self.experiment.data_sha256,
             "classes": self.data.classes,
-            "image_shape": list(self.data.cache.shape),
+            "preprocessing": asdict(self.data.cache.preprocessing),
+            "personal_only": is_main and is_personal_only(self.callbacks),
+            "clients": {self.data.layout.client_names[client]: client for client in data.clients},
         }
         return StageRun(site, data.clients, selection, folder, header)
 
@@ -142,8 +151,11 @@ class Run:
             self.folder.results.unlink(missing_ok=True)
         self.folder.write_experiment(self.experiment, run_id)
         self.folder.write_partition(self.data)
-        for line in (*self.data.summary(), *notes):
+        self.folder.write_problems(problems := self.data.problems)
+        for line in (*summary(self.data), *notes):
             say(line)
+        if problems:
+            say(f"Left out for {in_brief(problems)}. See problems.txt")
         say(f"Workers: {workers.count} on {device_name(workers.device)}")
         say(f"Run folder: {self.folder.path}")
 
@@ -161,17 +173,19 @@ class Run:
         rounds, stopped = main.round, main.stopped
         last_weights = weights_sha256(self.model.state_dict())
         main.restore_best(selected=main.selection.best_round)
-        test = self.data.samples("test", workers.device)
-        personal = {}
+        test, personal = None, {}
         if implementing(self.callbacks, "personalize"):
-            personal = score_personal_models(main.site, data, main.round, {"test": test})
+            also = PersonalTest(main.site, self.data, self.folder, main.header)
+            personal = score_personal_models(main.site, data, main.round, also)
+        if not is_personal_only(self.callbacks):
+            test = evaluate(self.model, self.data.samples("test", workers.device), workers)
         return Outcome(
             rounds=rounds,
             stopped_early=stopped and rounds < self.rounds,
             best_round=main.round,
             monitor=self.monitor,
             weights_sha256=last_weights,
-            test=evaluate(self.model, test, workers),
+            test=test,
             personal=personal,
             notes=notes,
             histories=[stage.history for stage in stages],

@@ -3,12 +3,11 @@
 import math
 
 from fl_lightning.data.prepared import TrainingData
-from fl_lightning.data.samples import Samples
 from fl_lightning.data.splitting import members_by_client
 from fl_lightning.errors import require, suggestion
 from fl_lightning.evaluation import CLIENT_SCORES, evaluate, mean_scores
-from fl_lightning.hooks import implementing
-from fl_lightning.local import Site, Visit
+from fl_lightning.local import Site
+from fl_lightning.personal import is_personal_only, score_personal_models
 from fl_lightning.scores import LOWER_IS_BETTER, SCORES
 
 
@@ -56,33 +55,25 @@ class ValidationSelection(Selection):
 
     def _scores(self, round: int) -> dict[str, float]:
         site = self._site
-        evaluation = evaluate(site.module, self._data.validation, site.workers)
+        personal_only = is_personal_only(site.stage.callbacks)
+        metrics = {} if personal_only else self._global_scores()
+        if personal_only or self._monitor.startswith("personal/"):
+            personal = score_personal_models(site, self._data, round)
+            scores = {client: own["val"] for client, own in personal.items() if own}
+            means = mean_scores(list(scores.values()))
+            metrics |= {f"personal/{name}": value for name, value in means.items()}
+            if personal_only:
+                metrics |= {f"val/{name}": value for name, value in means.items()}
+                for client, own in scores.items():
+                    metrics |= {f"client/{client}/val/{name}": own[name] for name in CLIENT_SCORES}
+        return metrics
+
+    def _global_scores(self) -> dict[str, float]:
+        evaluation = evaluate(self._site.module, self._data.validation, self._site.workers)
         metrics = {f"val/{name}": value for name, value in evaluation.scores().items()}
         for client, rows in enumerate(self._rows):
             if len(rows):
                 confusion = evaluation.confusion(rows)
                 for name in CLIENT_SCORES:
                     metrics[f"client/{client}/val/{name}"] = SCORES[name](confusion)
-        if self._monitor.startswith("personal/"):
-            personal = score_personal_models(site, self._data, round, {})
-            means = mean_scores([scores["val"] for scores in personal.values() if "val" in scores])
-            metrics |= {f"personal/{name}": value for name, value in means.items()}
         return metrics
-
-
-def score_personal_models(
-    site: Site, data: TrainingData, round: int, shared_sets: dict[str, Samples]
-) -> dict[int, dict[str, dict[str, float]]]:
-    """Each client's own model on its validation samples ("val"), and on each of `shared_sets`."""
-    own = {}
-    for client in site.workers.share({c: len(held.train) for c, held in data.clients.items()}):
-        visit = Visit(site, round, client, data.clients[client], "personal", throw_away=True)
-        for callback in implementing(site.stage.callbacks, "personalize"):
-            callback.personalize(visit)
-        own[client] = {
-            name: evaluate(site.module, samples, site.workers, shared=False).scores()
-            for name, samples in ({"val": visit.validation} | shared_sets).items()
-            if len(samples)
-        }
-    site.weights.reset_module()
-    return site.workers.gather(own)

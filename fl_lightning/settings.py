@@ -1,6 +1,7 @@
 """A run's config as a flat list of settings. Light to import."""
 
-from collections.abc import Callable, Iterator, Mapping
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 Config = dict[str, Any]
@@ -24,6 +25,19 @@ SECTIONS = {"trainer": "FederatedTrainer", "model": "Client", "data": "Federated
 
 def short_name(class_path: str) -> str:
     return class_path.rpartition(".")[2]
+
+
+def short_if_shipped(text: str) -> str:
+    return short_name(text) if text.startswith(("fl_lightning.", "torch.")) else text
+
+
+def callback_names(configs: Iterable[Config]) -> set[str]:
+    entries = (entry for config in configs for entry in config["trainer"]["callbacks"])
+    return {short_name(entry["class_path"]) for entry in entries}
+
+
+def code_hash(source: str) -> str:
+    return hashlib.sha256(source.encode()).hexdigest()
 
 
 def leaves(config: Config, defaults: Defaults) -> Iterator[Leaf]:

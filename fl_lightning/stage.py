@@ -45,7 +45,7 @@ class StageRun:
         self.site, self.selection = site, selection
         self.history = History(folder)
         self.round, self.stopped = 0, False
-        self._clients, self._header = clients, header
+        self.header, self._clients = header, clients
         self._checkpoints = Checkpoints(folder, site.states)
         self._best_client_state: dict[str, dict[int, int]] = {}
 
@@ -132,7 +132,7 @@ class StageRun:
         self.history.append(row)
         self._checkpoints.commit(
             {
-                **self._header,
+                **self.header,
                 "device": device_name(site.workers.device),
                 "round": self.round,
                 "stopped": self.stopped,

@@ -5,11 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
+
 from fl_lightning import inference
 from fl_lightning.client import Client
 from fl_lightning.console import say
+from fl_lightning.data.inspection import inspection
 from fl_lightning.data.module import FederatedData, prepare
 from fl_lightning.data.prepared import PreparedData
+from fl_lightning.data.problems import REMEDY, counted
 from fl_lightning.errors import listing, require, require_at_least
 from fl_lightning.experiment import (
     Experiment,
@@ -18,6 +22,7 @@ from fl_lightning.experiment import (
     hash_user_code,
     user_classes,
 )
+from fl_lightning.export.bundle import write_bundle
 from fl_lightning.files import absolute
 from fl_lightning.hooks import Callback
 from fl_lightning.methods import arrange
@@ -29,9 +34,10 @@ from fl_lightning.runtime.launch import launch
 from fl_lightning.runtime.workers import Workers
 from fl_lightning.scores import NEED_ORDER
 from fl_lightning.selection import parse_monitor
+from fl_lightning.tracking.contact_sheet import draw_contact_sheet
 from fl_lightning.tracking.folder import RunFolder
 from fl_lightning.tracking.mirror import WandB
-from fl_lightning.tracking.tables import Table, aligned, partition_table, score_lines, write_csv
+from fl_lightning.tracking.tables import Table, partition_table, score_lines, site_lines, write_csv
 
 PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
 ACCELERATORS = ("auto", "cpu", "cuda", "gpu")
@@ -143,6 +149,7 @@ class FederatedTrainer:
         model: Client | None = None,
         datamodule: FederatedData | None = None,
         ckpt_path: str | Path | None = None,
+        client: str | int | None = None,
     ) -> dict[str, Any]:
         """Score a checkpoint on the validation split.
 
@@ -150,14 +157,16 @@ class FederatedTrainer:
             model: By default the checkpoint's own.
             datamodule: By default the checkpoint's own.
             ckpt_path: A checkpoint or a run folder. By default this run's best.ckpt.
+            client: Whose model, in a run that has no global one.
         """
-        return self._score("val", model, datamodule, ckpt_path)
+        return self._score("val", model, datamodule, ckpt_path, client)
 
     def test(
         self,
         model: Client | None = None,
         datamodule: FederatedData | None = None,
         ckpt_path: str | Path | None = None,
+        client: str | int | None = None,
     ) -> dict[str, Any]:
         """Score a checkpoint on the test split.
 
@@ -165,8 +174,9 @@ class FederatedTrainer:
             model: By default the checkpoint's own.
             datamodule: By default the checkpoint's own.
             ckpt_path: A checkpoint or a run folder. By default this run's best.ckpt.
+            client: Whose model, in a run that has no global one.
         """
-        return self._score("test", model, datamodule, ckpt_path)
+        return self._score("test", model, datamodule, ckpt_path, client)
 
     def predict(
         self,
@@ -177,6 +187,9 @@ class FederatedTrainer:
         root: str | Path | None = None,
         overwrite: bool = False,
         model: Client | None = None,
+        client: str | int | None = None,
+        sheet: str | None = None,
+        skip_bad: bool = False,
     ) -> Table:
         """Grade new images with a checkpoint.
 
@@ -188,6 +201,9 @@ class FederatedTrainer:
             root: The folder that the table's images are under. By default the table's.
             overwrite: Replace `output` if it exists.
             model: By default the checkpoint's own.
+            client: Whose model, in a run that has no global one.
+            sheet: The table's sheet, if it is a workbook with several.
+            skip_bad: Leave out missing and unreadable images, instead of refusing them all.
 
         Returns:
             For each image, its name, its prediction and the classes' probabilities.
@@ -197,21 +213,48 @@ class FederatedTrainer:
             overwrite or target is None or not target.exists(),
             f"{target} exists: choose another output, or set overwrite=true",
         )
-        checkpoint = self._checkpoint(ckpt_path, None, None)
+        checkpoint = self._checkpoint(ckpt_path, client)
         under = None if root is None else absolute(root)
+        found, problems = inference.list_images(absolute(images), image_column, under, sheet)
         with self._hardware().applied():
-            table = inference.predict(
-                checkpoint, model, absolute(images), image_column, under, self._one_worker()
-            )
+            worker = self._one_worker()
+            model = inference.trained(checkpoint, model, worker.device)
+            table = inference.predict(checkpoint, model, found, problems, skip_bad, worker)
         if target:
             write_csv(target, table)
             say(f"Predictions for {len(table):,} images are in {target}")
         return table
 
+    def export(
+        self,
+        ckpt_path: str | Path | None = None,
+        output: str | Path = "export",
+        overwrite: bool = False,
+        model: Client | None = None,
+        client: str | int | None = None,
+    ) -> Path:
+        """Write a checkpoint's model as safetensors and as a torch.export program.
+
+        Args:
+            ckpt_path: A checkpoint or a run folder. By default this run's best.ckpt.
+            output: The folder to write to.
+            overwrite: Replace an earlier export there.
+            model: By default the checkpoint's own.
+            client: Whose model, in a run that has no global one.
+
+        Returns:
+            That folder.
+        """
+        checkpoint, folder = self._checkpoint(ckpt_path, client), absolute(output)
+        model = inference.trained(checkpoint, model, torch.device("cpu"))
+        write_bundle(checkpoint, model, folder, overwrite)
+        say(f"The model of round {checkpoint['round']} is in {folder}, with predict.py to run it")
+        return folder
+
     def partition(
         self, datamodule: FederatedData, seed: int | None = None, model: Client | None = None
     ) -> Table:
-        """Deal the images to clients, and show the result as a table and a bubble plot.
+        """Show what is read, what is wrong with it, and how it is dealt to clients.
 
         Args:
             datamodule: The images and their partition.
@@ -221,20 +264,27 @@ class FederatedTrainer:
         Returns:
             The rows of `partition.csv`.
         """
-        data, experiment, folder = self._prepare(model or Client(), datamodule, _resolved(seed))
+        seed = _resolved(seed)
+        data = prepare(datamodule, seed, despite_problems=True)
+        experiment, folder = self._place(model or Client(), datamodule, seed, data)
+        say(inspection(data))
         with folder.locked():
             folder.check_partition(experiment)
             folder.write_partition(data)
-        table = partition_table(data.class_counts("train", "val"), data.layout.client_names)
-        say("\n".join(data.summary()))
-        say(aligned([list(table[0]), *(list(row.values()) for row in table)]))
-        say(f"partition.csv and partition.png are in {folder.path}")
-        return table
+            folder.write_problems(data.problems)
+            draw_contact_sheet(folder.path / "images.png", data)
+        say(f"\npartition.csv, partition.png and images.png are in {folder.path}")
+        require(
+            datamodule.skip_bad or not data.problems,
+            f"the data has {counted(data.problems)}, listed above and in problems.txt. {REMEDY}",
+        )
+        return partition_table(data.class_counts("train", "val"), data.layout.client_names)
 
     def _plan(
         self, model: Client, datamodule: FederatedData, seed: int, like: PreparedData | None = None
     ) -> Run:
-        data, experiment, folder = self._prepare(model, datamodule, seed, like)
+        data = prepare(datamodule, seed, like)
+        experiment, folder = self._place(model, datamodule, seed, data)
         self._check(model, data)
         return Run(
             experiment=experiment,
@@ -252,15 +302,13 @@ class FederatedTrainer:
             wandb=self.wandb,
         )
 
-    def _prepare(
-        self, model: Client, datamodule: FederatedData, seed: int, like: PreparedData | None = None
-    ) -> tuple[PreparedData, Experiment, RunFolder]:
+    def _place(
+        self, model: Client, datamodule: FederatedData, seed: int, data: PreparedData
+    ) -> tuple[Experiment, RunFolder]:
         config = describe_run(self, model, datamodule, seed)
         self.folder = self.run_dir or default_folder(config)
-        folder = RunFolder(self.folder)
-        data = prepare(datamodule, seed, like)
         code = hash_user_code(user_classes(model, datamodule, self.callbacks))
-        return data, Experiment(config, data.sha256, code), folder
+        return Experiment(config, data.sha256, code), RunFolder(self.folder)
 
     def _check(self, model: Client, data: PreparedData) -> None:
         count = len(data.layout.client_names)
@@ -282,22 +330,23 @@ class FederatedTrainer:
         model: Client | None,
         datamodule: FederatedData | None,
         ckpt_path: str | Path | None,
+        client: str | int | None,
     ) -> dict[str, Any]:
-        checkpoint = self._checkpoint(ckpt_path, model, datamodule)
+        if not (ckpt_path or self.folder) and model is not None and datamodule is not None:
+            ckpt_path = default_folder(describe_run(self, model, datamodule, _resolved(None)))
+        checkpoint = self._checkpoint(ckpt_path, client)
         with self._hardware().applied():
             report = inference.score(checkpoint, model, datamodule, split, self._one_worker())
         name = "Test" if split == "test" else "Validation"
         say(f"{name} scores of round {checkpoint['round']}:\n{score_lines(report)}")
+        if "by_site" in report:
+            say(site_lines(report["by_site"], report["worst_site"]))
         return report
 
-    def _checkpoint(
-        self, path: str | Path | None, model: Client | None, datamodule: FederatedData | None
-    ) -> Checkpoint:
+    def _checkpoint(self, path: str | Path | None, client: str | int | None) -> Checkpoint:
         path = path or self.folder
-        if path is None and model is not None and datamodule is not None:
-            path = default_folder(describe_run(self, model, datamodule, _resolved(None)))
         require(path is not None, "give ckpt_path: a checkpoint, or a run folder")
-        return inference.load_model_checkpoint(absolute(str(path)))
+        return inference.load_model_checkpoint(absolute(str(path)), client)
 
     def _hardware(self) -> Hardware:
         devices = None if self.devices == "auto" else self.devices

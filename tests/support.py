@@ -20,7 +20,10 @@ from torch import nn
 
 from fl_lightning import Client, FederatedData, FederatedTrainer
 from fl_lightning.cli import FederatedCLI
-from fl_lightning.data import Augmentation, Catalog, Dirichlet, Natural, Phantom, Source
+from fl_lightning.data import Augmentation, Catalog, Dirichlet, ImageTable, Natural, Phantom, Source
+from fl_lightning.data.cache import open_cache
+from fl_lightning.data.images import FileImages
+from fl_lightning.data.survey import ImageSettings
 from fl_lightning.models import Head, SmallNet
 
 ROOT = Path(__file__).parent.parent
@@ -105,7 +108,9 @@ def assert_same_run(one, other):
     assert results(one)["weights_sha256"] == results(other)["weights_sha256"]
     assert timeless_rows(one) == timeless_rows(other)
     assert results(one).get("personal") == results(other).get("personal")
-    assert table(Path(one, "predictions.csv")) == table(Path(other, "predictions.csv"))
+    names = "predictions.csv" if results(one)["global_model"] else "personal/*.csv"
+    ours, theirs = ([*map(table, sorted(Path(run).glob(names)))] for run in (one, other))
+    assert ours == theirs != []
 
 
 def write_image(path, value=None, size=(8, 8), channels=1):
@@ -115,6 +120,24 @@ def write_image(path, value=None, size=(8, 8), channels=1):
     pixels = np.random.default_rng(list(path.name.encode())).integers(0, 256, shape)
     Image.fromarray(np.full(shape, pixels if value is None else value, np.uint8)).save(path)
     return path
+
+
+def cached(*names, **settings):
+    images = FileImages([Path(name) for name in names])
+    return open_cache(images, Path("cache"), ImageSettings(**settings))
+
+
+def write_hospitals(patients=12, sites=("Malmö", "Oslo", "Rome")):
+    """Two knees a patient, whose brightness gives their grade away. Returns the source."""
+    lines, rng = ["image,label,patient,site"], np.random.default_rng(0)
+    for patient in range(patients * len(sites)):
+        for side in "lr":
+            grade = rng.integers(3)
+            pixels = 40 + 60 * grade + rng.integers(0, 50, (8, 8))
+            image = write_image(f"scans/{patient}{side}.png", pixels)
+            lines.append(f"{image},{grade + 1},p{patient},{sites[patient // patients]}")
+    Path("t.csv").write_text("\n".join(lines), encoding="utf-8")
+    return ImageTable("t.csv", group_column="patient", client_column="site")
 
 
 def write_folders(root, classes, count=6, splits=("train", "test")):

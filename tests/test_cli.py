@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 from support import (
     COMMAND,
@@ -21,6 +22,7 @@ from support import (
 )
 
 from fl_lightning import FederatedTrainer, InputError
+from fl_lightning.cli import ParsedFit
 from fl_lightning.presets import presets
 
 QUICK = ["--trainer.devices=1", "--trainer.rounds=1", "--trainer.run_dir=run"]
@@ -67,6 +69,47 @@ def test_configs_stack_and_later_settings_win(printed, encoding):
     assert config["trainer"]["clients_per_round"] == 20
     assert config["model"]["optimizer"]["init_args"]["lr"] == 1e-5
     assert config["data"]["batch_size"] == 4
+
+
+WINDOWS = """\
+trainer: {deterministic: yes}
+model:
+  optimizer: {init_args: {lr: 1e-5}}
+data:
+  source:
+    class_path: ImageTable
+    init_args:
+      path: tables\\Malmö.csv
+      classes: [no, 010, 1:30, yes]
+"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_config_saved_on_windows(encoding):
+    Path("my").mkdir()
+    Path("my/c.yaml").write_bytes(WINDOWS.replace("\n", "\r\n").encode(encoding))
+    trainer, model, data = ParsedFit(["--config", "my\\c.yaml"]).parts
+    assert trainer.deterministic is True
+    assert model.optimizer([torch.zeros(1)]).defaults["lr"] == 1e-5
+    assert data.source.path == Path("tables/Malmö.csv").absolute()
+    assert [*map(str, data.source.classes)] == ["no", "010", "1:30", "yes"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("\trounds: 3", "line 2: indent with spaces"),
+        ("  rounds:\xa03", "line 2: replace the no-break space"),
+        ("  run_dir: “a”", "line 2: replace the curly quotes"),
+        ('  run_dir: "runs\\try"', "line 2: within double quotes a backslash"),
+        ('  run_dir: "C:\\Users"', "within double quotes a backslash"),
+        ("  rounds: 3\n  rounds: 4", "line 3: rounds is given twice"),
+    ],
+)
+def test_slips_in_a_config_are_named(line, message):
+    Path("c.yaml").write_text(f"trainer:\n{line}", encoding="utf-8")
+    with pytest.raises(InputError, match=message):
+        cli("fit", "--config=c.yaml")
 
 
 def test_a_chosen_class_has_its_own_defaults(printed):
@@ -181,8 +224,10 @@ def test_sites_and_groups_reach_the_results():
 def test_partition_trains_nothing_and_overwrites_no_run(capsys):
     cli("partition", *TINY, *QUICK)
     shown = table("run/partition.csv")
-    assert list(shown[-1].values()) == capsys.readouterr().out.splitlines()[-2].split()
-    assert {path.name for path in Path("run").glob("[!.]*")} == {"partition.csv", "partition.png"}
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert list(shown[-1].values()) in [cells[:1] + cells[3:] for cells in lines]
+    written = {path.name for path in Path("run").glob("[!.]*")}
+    assert written == {"partition.csv", "partition.png", "images.png"}
     cli("fit", *TINY, *QUICK)
     assert table("run/partition.csv") == shown
     with pytest.raises(InputError, match=r"data\.partition\.num_clients"):
@@ -228,13 +273,18 @@ def test_named_classes_need_an_order_only_where_it_matters():
         ("--data.source=MedMNIST --data.source.path=absent.npz", "does not exist"),
         ("--data.partition.num_clients=151", "only 150 images"),
         ("--data.partition.alpha=0", "alpha must be a positive number"),
+        ("--data.fold=1", "fold needs data.folds"),
+        ("--data.folds=3 --data.fold=3", "fold must be from 0 to 2"),
+        ("--data.folds=3 --data.held_out_site=a", "set only one"),
+        ("--data.window=[40,0]", "a width above 0"),
+        ("--config method/localonly --config method/centralized", "no models of their own"),
         ("--data.val_fraction=1", "val_fraction must be"),
     ],
 )
 def test_bad_input_gets_one_line_and_leaves_no_folder(options, message):
     Path("typo.yaml").write_text("trainer: {rouns: 3}")
     Path("empty.yaml").touch()
-    Path("broken.yaml").write_text("trainer:\n\trounds: 3")
+    Path("broken.yaml").write_text("trainer: {rounds: 3")
     with pytest.raises(InputError) as refusal:
         cli("fit", *TINY, *QUICK, *options.split())
     assert message in str(refusal.value)

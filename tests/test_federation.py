@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 from fl_lightning.callbacks import EarlyStopping, FedAvg
+from hypothesis import given
+from hypothesis import strategies as st
 from support import checkpoint, fit, one_weight, rows, sites, table, tiny_data, tiny_model
 from torch import nn
 
@@ -130,18 +132,22 @@ def test_negative_weights_leave_running_statistics_an_average():
     assert state["backbone.running_var"].item() >= 0
 
 
-def test_the_sum_does_not_depend_on_the_order():
-    updates = torch.randn(20, 500, generator=torch.Generator().manual_seed(0))
-    weights, worker = dict.fromkeys(range(20), 0.05), Workers(torch.device("cpu"), "32-true")
+@given(st.permutations(range(12)), st.integers(0, 12), st.integers(0, 99), st.floats(-6, 3))
+def test_the_sum_depends_on_neither_order_nor_workers(order, cut, seed, magnitude):
+    rng = torch.Generator().manual_seed(seed)
+    updates = torch.randn(12, 200, generator=rng) * 10**magnitude
+    weights = dict(enumerate(torch.randn(12, generator=rng).tolist()))
 
-    def total(order):
-        running = UpdateSum(weights, 500, 0, worker.device)
-        for client in order:
+    def total(clients):
+        running = UpdateSum(weights, 200, 0, torch.device("cpu"))
+        for client in clients:
             running.add(client, updates[client], torch.zeros(0))
-        return running.reduce(worker)[0]
+        return running._total
 
-    assert torch.equal(total(range(20)), total(reversed(range(20))))
-    torch.testing.assert_close(total(range(20)), updates.mean(0))
+    whole = total(range(12))
+    assert torch.equal(total(order[:cut]) + total(order[cut:]), whole)
+    exact = torch.tensor([*weights.values()]).double() @ updates.double()
+    torch.testing.assert_close(whole.double() / 2**40, exact, rtol=0, atol=1e-5 * 10**magnitude)
 
 
 def test_the_largest_clients_are_placed_first():

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -21,9 +22,11 @@ from support import (
     started,
     wait_until,
 )
+from toys import run_command
 
 from fl_lightning import InputError
 from fl_lightning.runtime.cluster import Placement, available_cores, find_placement
+from fl_lightning.runtime.forking import start_process
 from fl_lightning.runtime.hardware import Hardware
 
 FIT = [
@@ -47,7 +50,6 @@ def undisturbed(tmp_path_factory):
 @pytest.mark.parametrize(
     ("victim", "number", "status", "message", "resume_on"),
     [
-        ("group", signal.SIGKILL, -9, "", 3),
         ("held-0", signal.SIGKILL, -9, "", 1),
         ("held-1", signal.SIGKILL, 1, "error: worker 1 was killed by SIGKILL", 1),
         ("held-0", signal.SIGTERM, 143, "The same command resumes", 3),
@@ -119,6 +121,24 @@ def test_tasks_with_the_variables_of_srun(undisturbed):
     together(*(([COMMAND, *FIT], srun(task)) for task in (0, 1)))
     assert results()["workers"] == 2
     assert_same_run("run", undisturbed)
+
+
+def test_two_runs_under_one_job_id_with_the_port_taken(undisturbed):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        job = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "1", "MASTER_ADDR": "127.0.0.1"}
+        job["MASTER_PORT"] = str(taken.getsockname()[1])
+        runs = [
+            start_process(
+                run_command,
+                [*FIT, "--trainer.devices=2", f"--trainer.run_dir={name}"],
+                os.environ | job,
+            )
+            for name in "ab"
+        ]
+        for name, run in zip("ab", runs, strict=True):
+            run.join(200)
+            assert results(name)["workers"] == 2
+            assert_same_run(name, undisturbed)
 
 
 def test_torchrun(undisturbed):

@@ -212,6 +212,30 @@ def test_damaged_and_newer_files_are_refused(name):
         fit()
 
 
+def test_a_folder_that_turns_read_only():
+    """No permission stops root, so the run goes on as another user."""
+    fit(rounds=1)
+    user = os.geteuid()
+
+    class Revoke(Checkpoints):
+        def commit(self, content):
+            Path("run").chmod(0o555)
+            os.seteuid(user or 65534)
+            try:
+                super().commit(content)
+            finally:
+                os.seteuid(user)
+                Path("run").chmod(0o755)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fl_lightning.stage.Checkpoints", Revoke)
+        with pytest.raises(RunError, match=r"cannot write .*last\.ckpt: Permission denied"):
+            fit()
+    assert checkpoint()["round"] == 1
+    fit()
+    assert [row["round"] for row in rows()] == [1, 2, 3]
+
+
 @pytest.mark.parametrize("devices", [1, 2])
 def test_a_failed_write_is_a_clear_error_and_the_last_checkpoint_stands(devices, monkeypatch):
     """The limit on file size makes the system itself refuse the write, as a full disk would."""

@@ -1,13 +1,19 @@
-"""Callbacks that tests name by their import path."""
+"""What tests name by its import path: callbacks, and the work of their child processes."""
 
 import os
 import signal
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
+from fl_lightning.cli import FederatedCLI
+from fl_lightning.data import images
+from fl_lightning.data.cache import open_cache
+from fl_lightning.data.module import prepare
+from fl_lightning.data.survey import ImageSettings
 from fl_lightning.hooks import Callback, Phase
 
 
@@ -72,3 +78,34 @@ class Fault(Callback):
                 os.kill(os.getpid(), signal.SIGKILL)
 
             torch.save = save_and_die
+
+
+def run_command(arguments, environment):
+    os.environ.update(environment)
+    FederatedCLI(arguments)
+
+
+def read_cold_cache(folder, number, count):
+    def load():
+        (folder / f"built-{number}").touch()
+        for row in np.arange(240, dtype=np.uint8).reshape(15, 1, 4, 4):
+            time.sleep(0.005)
+            yield row
+
+    (folder / f"ready-{number}").touch()
+    while len(list(folder.glob("ready-*"))) < count:
+        time.sleep(0.02)
+    cache = open_cache(images.ArrayImages(load, 15, "same"), folder / "cache", ImageSettings())
+    (folder / f"read-{number}").write_bytes(cache.pixels.tobytes())
+
+
+def die_while_decoding(data):
+    decode = images.decode_file
+
+    def decode_or_die(path, preprocessing):
+        if path.name == "train110.png":
+            os.kill(os.getpid(), signal.SIGKILL)
+        return decode(path, preprocessing)
+
+    images.decode_file = decode_or_die
+    prepare(data, 0)

@@ -1,9 +1,10 @@
-"""Decoded images in one uint8 file, which every worker and run maps into memory."""
+"""Decoded images in one file, which every worker and run maps into memory."""
 
 import hashlib
 import json
-from collections import Counter
-from dataclasses import dataclass
+import math
+import shutil
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,31 +12,46 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
+from rich.filesize import decimal
 
 from fl_lightning.console import with_progress
-from fl_lightning.data.decoding import Shape
+from fl_lightning.data.decoding import Preprocessing, Shape
 from fl_lightning.data.images import Images
-from fl_lightning.files import atomic_write, write_text, writing
+from fl_lightning.data.survey import ImageSettings, Survey
+from fl_lightning.errors import require
+from fl_lightning.files import atomic_write, partial_of, write_text, writing
+from fl_lightning.formats import require_known_format
 
 # Part of every cache's name. Raise it when decoding changes, and old caches are left unread.
 FORMAT_VERSION = 1
-LONGEST_DEFAULT_SIDE = 640
 
 
 @dataclass
 class ImageCache:
+    """The images that could be read, in their order.
+
+    Attributes:
+        unreadable: By its position in the source, what is wrong with each of the others.
+        identical: The sets of rows that hold the same pixels.
+    """
+
     path: Path
     count: int
-    shape: Shape
     sha256: str
-    original_sizes: int
-    commonest_size: tuple[int, int]
+    preprocessing: Preprocessing
+    survey: Survey
+    unreadable: dict[int, str]
+    identical: list[list[int]]
+
+    @property
+    def shape(self) -> Shape:
+        return self.preprocessing.shape
 
     @cached_property
     def pixels(self) -> NDArray:
         channels, height, width = self.shape
         layout = (self.count, height, width, channels)
-        return np.asarray(np.memmap(self.path, dtype=np.uint8, mode="r", shape=layout))
+        return np.asarray(np.memmap(self.path, self.preprocessing.dtype, mode="r", shape=layout))
 
     def __getstate__(self) -> dict[str, Any]:
         """Workers get the path, and map the file for themselves."""
@@ -43,56 +59,102 @@ class ImageCache:
 
 
 def open_cache(
-    images: Images, folder: Path, size: tuple[int, int] | None, channels: int | None
+    images: Images, folder: Path, settings: ImageSettings, fixed: Preprocessing | None = None
 ) -> ImageCache:
-    """The cache of these images at this size, built first if need be, by one process only."""
-    key = repr((FORMAT_VERSION, images.version(), size, channels))
-    path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.uint8"
-    if cache := _load(path):
+    """The cache of these images, built first if need be, by one process only.
+
+    `fixed` is a trained model's preprocessing, which stands whatever these images would suggest.
+    """
+    version = images.version()
+    path = _path(folder, version, settings)
+    cache = _load(path, images)
+    if fixed and not (cache and cache.preprocessing == fixed):
+        path = _path(folder, version, fixed)
+        cache = _load(path, images)
+    if cache:
         return cache
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
-            return _load(path) or _build(images, path, size, channels)
+            return _load(path, images) or _build(images, path, settings, fixed)
 
 
-def _load(path: Path) -> ImageCache | None:
+def _path(folder: Path, version: str, settings: ImageSettings | Preprocessing) -> Path:
+    key = repr((FORMAT_VERSION, version, settings))
+    return folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.pixels"
+
+
+def _load(path: Path, images: Images) -> ImageCache | None:
     try:
-        index = json.loads(path.with_suffix(".json").read_text())
+        index, size = json.loads(path.with_suffix(".json").read_text()), path.stat().st_size
+    except (OSError, ValueError):
+        return None
+    require_known_format(index, path.with_suffix(".json"), FORMAT_VERSION)
+    try:
         cache = ImageCache(
             path,
             index["count"],
-            tuple(index["shape"]),
             index["sha256"],
-            index["original_sizes"],
-            tuple(index["commonest_size"]),
+            Preprocessing.restore(index["preprocessing"]),
+            Survey(**index["survey"]),
+            {int(position): fault for position, fault in index["unreadable"].items()},
+            index["identical"],
         )
-        return cache if path.stat().st_size == cache.count * np.prod(cache.shape) else None
-    except (OSError, ValueError, KeyError):
+    except (KeyError, TypeError):
         return None
+    whole = size == cache.count * _bytes_each(cache.preprocessing)
+    # The fault may have been a file server's, or a decoder that has since been installed.
+    return (
+        cache if whole and not images.any_readable(cache.unreadable, cache.preprocessing) else None
+    )
 
 
 def _build(
-    images: Images, path: Path, size: tuple[int, int] | None, channels: int | None
+    images: Images, path: Path, settings: ImageSettings, fixed: Preprocessing | None
 ) -> ImageCache:
-    shapes = list(images.shapes())
-    sizes = Counter((height, width) for _, height, width in shapes)
-    commonest = sizes.most_common(1)[0][0]
-    shape = (channels or max(shape[0] for shape in shapes), *(size or _capped(commonest)))
-    digest = hashlib.sha256(repr(shape).encode())
+    total = len(images)
+    headers = images.survey((fixed or settings).window)
+    survey = Survey.of(with_progress(headers, total, f"Opening {total:,} images", announce=False))
+    preprocessing = fixed or settings.settle(survey)
+    for leftover in (path.with_suffix(".json"), partial_of(path)):
+        leftover.unlink(missing_ok=True)
+    _require_room(path.parent, total * _bytes_each(preprocessing))
+    digests, unreadable = bytearray(), {}
     with atomic_write(path) as file:
-        description = f"Decoding {len(images):,} images into the cache"
-        for pixels in with_progress(images.decode(shape), len(images), description):
-            raw = pixels.tobytes()
-            digest.update(raw)
-            file.write(raw)
-    cache = ImageCache(path, len(images), shape, digest.hexdigest(), len(sizes), commonest)
+        description = f"Decoding {total:,} images into the cache"
+        decoded = with_progress(images.decode(preprocessing), total, description)
+        for position, pixels in enumerate(decoded):
+            if isinstance(pixels, str):
+                unreadable[position] = pixels
+            else:
+                file.write(raw := pixels.tobytes())
+                digests += hashlib.sha256(raw).digest()
+    sha256 = hashlib.sha256(repr(preprocessing.shape).encode() + digests).hexdigest()
+    count, identical = total - len(unreadable), _identical(np.frombuffer(digests, "V32"))
+    cache = ImageCache(path, count, sha256, preprocessing, survey, unreadable, identical)
     # Readers look for the index, so it comes last.
-    index = vars(cache) | {"path": path.name, "format_version": FORMAT_VERSION}
+    index = asdict(cache) | {"path": path.name, "format_version": FORMAT_VERSION}
     write_text(path.with_suffix(".json"), json.dumps(index))
     return cache
 
 
-def _capped(size: tuple[int, int]) -> tuple[int, int]:
-    scale = min(1, LONGEST_DEFAULT_SIDE / max(size))
-    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+def _bytes_each(preprocessing: Preprocessing) -> int:
+    return math.prod(preprocessing.shape) * preprocessing.dtype.itemsize
+
+
+def _require_room(folder: Path, size: int) -> None:
+    usage = shutil.disk_usage(folder)
+    # Some network file systems report no size at all.
+    require(
+        size <= usage.free or not usage.total,
+        f"the cache needs {decimal(size)}, and {folder} has {decimal(usage.free)} free: "
+        "lower data.image_size, or choose another data.cache_dir",
+    )
+
+
+def _identical(digests: NDArray) -> list[list[int]]:
+    _, kinds, counts = np.unique(digests, return_inverse=True, return_counts=True)
+    sets: dict[int, list[int]] = {}
+    for row in np.flatnonzero(counts[kinds] > 1).tolist():
+        sets.setdefault(kinds[row], []).append(row)
+    return list(sets.values())

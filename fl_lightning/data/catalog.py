@@ -1,17 +1,21 @@
 """What a source knows about its images before any of them is decoded."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fl_lightning.configurable import Configurable
 from fl_lightning.data.images import Images
+from fl_lightning.data.problems import in_brief
 from fl_lightning.errors import require
+from fl_lightning.limits import MAX_CLASSES, MAX_IMAGES
 
+COLUMNS = ("names", "splits", "groups", "sites", "places")
 SPLITS = ("train", "val", "test")
 SPLIT_SPELLINGS = {split: split for split in SPLITS} | {
     "training": "train",
@@ -23,7 +27,7 @@ SPLIT_SPELLINGS = {split: split for split in SPLITS} | {
 
 @dataclass
 class Catalog:
-    """Labelled images. Every sequence but `classes` and `notes` has one entry per image.
+    """Labelled images. `images`, `labels` and the columns that are given have one entry per image.
 
     Attributes:
         images: Image files, or a uint8 array of shape (N, H, W) or (N, H, W, 3).
@@ -35,6 +39,9 @@ class Catalog:
         sites: The client that holds each image, for the `Natural` partition.
         ordered: False when `classes` is merely alphabetical.
         notes: What the user should be told about how the data was read.
+        places: Where the source lists the images, such as "row 7"; by default their names.
+        problems: What is wrong with the entries that were left out. Unless `data.skip_bad` is
+            set, these stop the run.
     """
 
     images: Sequence[Path] | NDArray | Images
@@ -46,13 +53,20 @@ class Catalog:
     sites: Sequence[str] = ()
     ordered: bool = True
     notes: list[str] = field(default_factory=list)
+    places: Sequence[str] = ()
+    problems: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.labels = np.asarray(self.labels, dtype=np.int64)
         self.classes = [str(name) for name in self.classes]
         count = len(self.labels)
-        require(count, "the source has no images")
-        require(len(self.classes) > 1, f"the source has only one class: {self.classes}")
+        besides = f", and {in_brief(self.problems)}" if self.problems else ""
+        require(count, f"the source has no usable images{besides}")
+        require(
+            count <= MAX_IMAGES, f"the source's {count:,} images exceed the limit of {MAX_IMAGES:,}"
+        )
+        require(len(self.classes) > 1, f"the source has only the class {self.classes}{besides}")
+        require(len(self.classes) <= MAX_CLASSES, f"the classes exceed the limit of {MAX_CLASSES}")
         require(
             self.labels.min() >= 0 and self.labels.max() < len(self.classes),
             f"the source's labels must be from 0 to {len(self.classes) - 1}",
@@ -60,13 +74,34 @@ class Catalog:
         require(
             len(self.images) == count, f"the source has {len(self.images)} images, {count} labels"
         )
-        for name in ("names", "splits", "groups", "sites"):
+        for name in COLUMNS:
             column = [str(value) for value in getattr(self, name)]
             require(len(column) in (0, count), f"the source has {len(column)} {name}, not {count}")
             setattr(self, name, column)
         self.names = self.names or [str(position) for position in range(count)]
         self.splits = self.splits or ["train"] * count
         require(set(self.splits) <= set(SPLITS), f"the source's splits must be among {SPLITS}")
+
+    def place(self, image: int) -> str:
+        return (self.places or self.names)[image]
+
+
+def without_unreadable(catalog: Catalog, faults: Mapping[int, str], cache: Path) -> Catalog:
+    """The catalog of a cache. The pixels now live there, and need not travel to the workers."""
+    kept = [image for image in range(len(catalog.labels)) if image not in faults]
+    columns: dict[str, Any] = {
+        name: [column[image] for image in kept]
+        for name in ("labels", *COLUMNS)
+        if len(column := getattr(catalog, name))
+    }
+    problems = [
+        (f"{catalog.places[image]}: " if catalog.places else "")
+        + f"cannot read {catalog.names[image]!r}: {fault}"
+        for image, fault in faults.items()
+    ]
+    return replace(
+        catalog, images=[cache] * len(kept), problems=catalog.problems + problems, **columns
+    )
 
 
 class Source(Configurable, ABC):

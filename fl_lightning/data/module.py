@@ -1,6 +1,6 @@
 """The data settings of a run."""
 
-from dataclasses import replace
+from dataclasses import fields
 from pathlib import Path
 from typing import Literal
 
@@ -8,14 +8,20 @@ from lightning.pytorch import LightningDataModule
 
 from fl_lightning.data.augmentation import Augmentation
 from fl_lightning.data.cache import open_cache
-from fl_lightning.data.catalog import Source
+from fl_lightning.data.catalog import Source, without_unreadable
+from fl_lightning.data.decoding import Preprocessing
 from fl_lightning.data.images import as_images
 from fl_lightning.data.partitions import BernoulliDirichlet, Natural, Partition
 from fl_lightning.data.prepared import PreparedData
+from fl_lightning.data.problems import refuse
 from fl_lightning.data.sources.phantom import Phantom
-from fl_lightning.data.splitting import lay_out
-from fl_lightning.errors import require, require_at_least
+from fl_lightning.data.splitting import Splitting, lay_out
+from fl_lightning.data.survey import ImageSettings
+from fl_lightning.errors import InputError, require, require_at_least
 from fl_lightning.files import absolute, default_cache_dir
+from fl_lightning.limits import MAX_SIDE
+
+DECIDE_THE_IMAGES = ("source", "image_size", "channels", "cache_dir", "bit_depth", "window")
 
 
 class FederatedData(LightningDataModule):
@@ -35,6 +41,12 @@ class FederatedData(LightningDataModule):
             pixels if it is longer.
         channels: 1 for grey or 3 for colour. By default grey if every image is.
         cache_dir: Where decoded images are kept. By default ~/.cache/fl-lightning.
+        bit_depth: The bits that the scanner used of 16-bit files. By default found from the set.
+        window: [centre, width] for all DICOM files, in place of their own.
+        held_out_site: Test on all images of this site, and train on none of them.
+        folds: Cross-validate: divide the groups, or else images, into this many folds.
+        fold: The fold to test on, from 0.
+        skip_bad: Leave out the images that have a problem, instead of refusing to start.
     """
 
     def __init__(
@@ -49,6 +61,12 @@ class FederatedData(LightningDataModule):
         image_size: int | tuple[int, int] | None = None,
         channels: Literal[1, 3] | None = None,
         cache_dir: str | Path | None = None,
+        bit_depth: int | None = None,
+        window: tuple[float, float] | None = None,
+        held_out_site: str | int | None = None,
+        folds: int | None = None,
+        fold: int = 0,
+        skip_bad: bool = False,
     ) -> None:
         super().__init__()
         require_at_least(1, batch_size=batch_size)
@@ -62,8 +80,23 @@ class FederatedData(LightningDataModule):
         require(channels in (None, 1, 3), f"channels must be 1 or 3, not {channels}")
         size = (image_size, image_size) if isinstance(image_size, int) else image_size
         require(
-            size is None or (len(size) == 2 and min(size) >= 1),
-            f"image_size must be a positive side, or [height, width], not {image_size}",
+            size is None or (len(size) == 2 and 1 <= min(size) <= max(size) <= MAX_SIDE),
+            f"image_size must be a side or [height, width], from 1 to the limit of {MAX_SIDE}, "
+            f"not {image_size}",
+        )
+        require(bit_depth in (None, *range(1, 17)), f"bit_depth must be 1 to 16, not {bit_depth}")
+        require(
+            window is None or (len(window) == 2 and window[1] > 0),
+            f"window must be [centre, width], with a width above 0, not {window}",
+        )
+        require_at_least(2, folds=folds)
+        require(
+            0 <= fold < (folds or 1),
+            f"fold must be from 0 to {folds - 1}, not {fold}" if folds else "fold needs data.folds",
+        )
+        require(
+            folds is None or held_out_site is None,
+            "folds and held_out_site each choose the test images: set only one",
         )
         self.source = source or Phantom()
         self.partition = partition or BernoulliDirichlet()
@@ -75,22 +108,44 @@ class FederatedData(LightningDataModule):
         self.image_size = None if size is None else (size[0], size[1])
         self.channels = channels
         self.cache_dir = None if cache_dir is None else absolute(cache_dir)
+        self.bit_depth = bit_depth
+        self.window = None if window is None else (float(window[0]), float(window[1]))
+        self.held_out_site = None if held_out_site is None else str(held_out_site)
+        self.folds = folds
+        self.fold = fold
+        self.skip_bad = skip_bad
 
 
-def prepare(data: FederatedData, seed: int, like: PreparedData | None = None) -> PreparedData:
-    """Read the source, deal it to clients, and decode it unless the cache has it.
+def prepare(
+    data: FederatedData,
+    seed: int,
+    like: PreparedData | None = None,
+    preprocessing: Preprocessing | None = None,
+    despite_problems: bool = False,
+) -> PreparedData:
+    """Read the source, decode it unless the cache has it, and deal it to clients.
 
-    `like` has the same images, dealt in any way, and spares reading them again.
+    Args:
+        like: Has the same images, dealt in any way, and spares reading them again.
+        preprocessing: A trained model's.
+        despite_problems: The caller will report them.
     """
-    catalog = like.catalog if like else data.source.read()
-    layout = lay_out(
-        catalog, data.partition, data.val_fraction, data.test_fraction, seed, data.test_seed
-    )
     if like:
-        cache = like.cache
+        catalog, cache = like.catalog, like.cache
     else:
+        catalog = data.source.read()
+        settings = ImageSettings(data.image_size, data.channels, data.bit_depth, data.window)
         folder = data.cache_dir or default_cache_dir()
-        cache = open_cache(as_images(catalog.images), folder, data.image_size, data.channels)
-        # The pixels now live in the cache, and need not travel to the workers.
-        catalog = replace(catalog, images=[cache.path] * cache.count)
-    return PreparedData(catalog, layout, cache, data.batch_size, data.augmentation)
+        cache = open_cache(as_images(catalog.images), folder, settings, preprocessing)
+        catalog = without_unreadable(catalog, cache.unreadable, cache.path)
+    splitting = Splitting(**{field.name: getattr(data, field.name) for field in fields(Splitting)})
+    try:
+        layout = lay_out(catalog, data.partition, splitting, seed)
+        natural = isinstance(data.partition, Natural)
+        prepared = PreparedData(catalog, layout, cache, data.batch_size, data.augmentation, natural)
+    except InputError:
+        # Too few images may be left only because of these.
+        refuse([] if data.skip_bad else catalog.problems)
+        raise
+    refuse([] if data.skip_bad or despite_problems else prepared.problems)
+    return prepared

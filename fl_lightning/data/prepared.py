@@ -14,7 +14,7 @@ from fl_lightning.data.catalog import Catalog
 from fl_lightning.data.partitions import NOBODY
 from fl_lightning.data.samples import ClientData, Feed, Samples
 from fl_lightning.data.splitting import Layout, members_by_client
-from fl_lightning.errors import listing, require
+from fl_lightning.errors import require
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,14 @@ class TrainingData:
 
 @dataclass(frozen=True)
 class PreparedData:
+    """`natural` is whether the clients are the source's sites."""
+
     catalog: Catalog
     layout: Layout
     cache: ImageCache
     batch_size: int
     augmentation: Augmentation
+    natural: bool
 
     def __post_init__(self) -> None:
         require(len(self.rows("train")), "the partition leaves no images to train on")
@@ -51,15 +54,26 @@ class PreparedData:
     def labels(self) -> NDArray:
         return np.asarray(self.catalog.labels)
 
+    @property
+    def problems(self) -> list[str]:
+        return self.catalog.problems + self.layout.problems
+
+    def sites(self, split: str) -> list[str]:
+        """The site of each image, or nothing if none has one."""
+        known = self.catalog.sites
+        sites = [known[row] for row in self.rows(split).tolist()] if known else []
+        return sites if any(sites) else []
+
     def rows(self, split: str) -> NDArray:
         in_use = (self.layout.owners != NOBODY) | (split == "test")
         return np.flatnonzero((self.layout.splits == split) & in_use)
 
     def samples(self, split: str, device: torch.device) -> Samples:
-        return Samples(self._feed(device), self.rows(split))
+        return Samples(self._feed(self.labels, device), self.rows(split))
 
     def for_training(self, device: torch.device, pooled: bool) -> TrainingData:
-        feed = self._feed(device)
+        # A copy, since callbacks may relabel.
+        feed = self._feed(self.labels.copy(), device)
         owners = np.minimum(self.layout.owners, 0) if pooled else self.layout.owners
         clients = {}
         for client, rows in enumerate(members_by_client(owners, len(self.layout.client_names))):
@@ -86,42 +100,7 @@ class PreparedData:
             digest.update(column.astype("<i8").tobytes())
         return digest.hexdigest()
 
-    def summary(self) -> list[str]:
-        """What was read, and everything that was decided or left out on the way."""
-        channels, height, width = self.cache.shape
-        train, val, test = (len(self.rows(split)) for split in ("train", "val", "test"))
-        names = np.array(self.layout.client_names)
-        mapping = [
-            name if name == str(rank) else f"{name} -> {rank}"
-            for rank, name in enumerate(self.classes)
-        ]
-        lines = [
-            f"Images: {train:,} training, {val:,} validation, {test:,} test; "
-            f"{height}x{width} {'grey' if channels == 1 else 'colour'}; clients: {len(names)}",
-            f"Classes{'' if self.catalog.ordered else ' (in no order)'}: {listing(mapping, 20)}",
-            *self.catalog.notes,
-            *self.layout.notes,
-        ]
-        if self.cache.original_sizes > 1 or self.cache.commonest_size != (height, width):
-            original = "x".join(map(str, self.cache.commonest_size))
-            lines.append(f"Images are resized; their commonest size is {original}")
-        trains = self.class_counts("train").any(1)
-        if not trains.all():
-            lines.append(
-                f"Left out, with nothing to train on: clients {listing([*names[~trains]])}"
-            )
-        if not val:
-            lines.append("There are no validation images, so the last round is selected")
-        elif (without := trains & ~self.class_counts("val").any(1)).any():
-            lines.append(f"Without validation images: clients {listing([*names[without]])}")
-        for split, name in (("train", "training"), ("val", "validation"), ("test", "test")):
-            present = set(self.labels[self.rows(split)].tolist())
-            absent = [label for rank, label in enumerate(self.classes) if rank not in present]
-            if present and absent:
-                lines.append(f"Absent from the {name} images: classes {listing(absent)}")
-        return lines
-
-    def _feed(self, device: torch.device) -> Feed:
+    def _feed(self, labels: NDArray, device: torch.device) -> Feed:
         return Feed(
-            self.cache, self.labels, len(self.classes), self.batch_size, self.augmentation, device
+            self.cache, labels, len(self.classes), self.batch_size, self.augmentation, device
         )

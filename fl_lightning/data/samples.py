@@ -77,8 +77,13 @@ class Samples:
     def _load(self, rows: NDArray) -> Batch:
         feed = self._feed
         pixels = to_device(feed.cache.pixels[rows], feed.device)
-        images = pixels.float().div_(255).permute(0, 3, 1, 2)
+        images = pixels.float().div_(feed.cache.preprocessing.white).permute(0, 3, 1, 2)
         return images, to_device(feed.labels[rows], feed.device)
+
+
+def relabel(samples: Samples, labels: NDArray) -> None:
+    """In every set of this run that holds these samples."""
+    samples._feed.labels[samples._rows] = labels
 
 
 @dataclass(frozen=True)

@@ -7,69 +7,77 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fl_lightning.data.catalog import Catalog
+from fl_lightning.data.groups import Groups, find_leaks, numbered
 from fl_lightning.data.partitions import NOBODY, Natural, Partition
-from fl_lightning.errors import InputError, listing, require
+from fl_lightning.errors import listing, require
 from fl_lightning.seeding import generator
+from fl_lightning.spelling import id_key, in_natural_order
 
 DEFAULT_VAL_FRACTION = 0.2
+UNUSED = ""
+
+
+@dataclass(frozen=True)
+class Splitting:
+    """The settings of `FederatedData` that have these names."""
+
+    val_fraction: float | None = None
+    test_fraction: float = 0.2
+    test_seed: int = 0
+    held_out_site: str | int | None = None
+    folds: int | None = None
+    fold: int = 0
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Each image's split and client. Test images and images left out belong to `NOBODY`."""
+    """Each image's split and client. Test images and images left out belong to `NOBODY`.
+
+    Attributes:
+        problems: The images that were left out because their group lies elsewhere.
+    """
 
     splits: NDArray
     owners: NDArray
     client_names: list[str]
     notes: list[str]
+    problems: list[str]
 
 
 def lay_out(
-    catalog: Catalog,
-    partition: Partition | Natural,
-    val_fraction: float | None,
-    test_fraction: float,
-    seed: int,
-    test_seed: int,
+    catalog: Catalog, partition: Partition | Natural, splitting: Splitting, seed: int
 ) -> Layout:
     """Deal whole groups, each counted under its highest grade; a lone image is its own group."""
-    notes = []
-    groups = _Groups(catalog)
-    splits = groups.common(catalog.splits, "splits").astype("U5")
-    if "test" not in splits:
-        only_one_of_its_class = np.bincount(groups.labels)[groups.labels] == 1
-        candidates = np.flatnonzero((splits == "train") & ~only_one_of_its_class)
-        rng = generator(test_seed, "test split")
-        held_out = _stratified(groups.labels, candidates, test_fraction, rng)
-        require(len(held_out), "the source has no test split, and too few images to make one")
-        splits[held_out] = "test"
-        notes.append(
-            f"The source has no test split, so a stratified {test_fraction:.0%} is held out "
-            f"(data.test_seed {test_seed})"
-        )
-    dealt = np.flatnonzero(splits != "test")
+    natural = isinstance(partition, Natural)
+    require(catalog.sites or not natural, "the Natural partition needs data.source.client_column")
+    given, notes = _given_splits(catalog, splitting)
+    leaks = find_leaks(catalog, given, np.flatnonzero(given != UNUSED), by_site=natural)
+    given[list(leaks)] = UNUSED
+    groups = Groups(catalog, np.flatnonzero(given != UNUSED))
+    splits = given[groups.first]
+    sites = [catalog.sites[image] for image in groups.first.tolist()] if catalog.sites else []
     require("train" in splits, "the source has no training images")
+    if "test" not in splits:
+        splits[_draw_test(groups.labels, sites, splits, splitting, notes)] = "test"
+    dealt = np.flatnonzero(splits != "test")
 
     owners = np.full(len(splits), NOBODY)
     if isinstance(partition, Natural):
-        require(catalog.sites, "the Natural partition needs data.source.client_column")
-        sites = groups.common(catalog.sites, "clients", among=dealt)[dealt].tolist()
-        client_names = sorted(set(sites), key=lambda name: (not name.isdecimal(), name.zfill(32)))
+        client_names = in_natural_order({sites[group] for group in dealt.tolist()})
         number_of = {name: number for number, name in enumerate(client_names)}
-        owners[dealt] = [number_of[site] for site in sites]
+        owners[dealt] = [number_of[sites[group]] for group in dealt.tolist()]
     else:
         owners[dealt] = _deal(partition, groups.labels[dealt], catalog, seed)
         client_names = [str(number) for number in range(partition.num_clients)]
         if catalog.sites:
             notes.append("The client column does not make the clients: use data.partition=Natural")
 
-    if val_fraction is not None and "val" in splits:
-        splits[splits == "val"] = "train"
-        notes.append("data.val_fraction is set, so the source's validation split is drawn afresh")
     if "val" not in splits:
-        fraction = DEFAULT_VAL_FRACTION if val_fraction is None else val_fraction
+        fraction = splitting.val_fraction
+        fraction = DEFAULT_VAL_FRACTION if fraction is None else fraction
         _draw_validation(groups.labels, splits, owners, len(client_names), fraction, seed)
-    return Layout(splits[groups.of_image], owners[groups.of_image], client_names, notes)
+    by_image = groups.spread(splits, UNUSED), groups.spread(owners, NOBODY)
+    return Layout(*by_image, client_names, notes, list(leaks.values()))
 
 
 def members_by_client(owners: NDArray, num_clients: int) -> list[NDArray]:
@@ -78,27 +86,56 @@ def members_by_client(owners: NDArray, num_clients: int) -> list[NDArray]:
     return np.split(order, np.searchsorted(owners[order], np.arange(num_clients)))[1:]
 
 
-class _Groups:
-    def __init__(self, catalog: Catalog) -> None:
-        self.names = catalog.groups
-        self.of_image = np.arange(len(catalog.labels))
-        if catalog.groups:
-            self.of_image = np.unique(catalog.groups, return_inverse=True)[1]
-        self.labels = np.zeros(self.of_image.max() + 1, dtype=np.int64)
-        np.maximum.at(self.labels, self.of_image, catalog.labels)
+def _given_splits(catalog: Catalog, splitting: Splitting) -> tuple[NDArray, list[str]]:
+    """The source's splits, as far as the settings leave them standing."""
+    splits, notes = np.array(catalog.splits, dtype="U5"), []
+    if splitting.folds or splitting.held_out_site is not None:
+        splits[splits == "test"] = UNUSED
+    if splitting.held_out_site is not None:
+        site = _known_site(str(splitting.held_out_site), catalog.sites)
+        splits[[own == site for own in catalog.sites]] = "test"
+        notes.append(f"The test images are all those of the site {site}")
+    if unused := np.count_nonzero(splits == UNUSED):
+        notes.append(
+            f"{unused:,} of the source's own test images are neither trained nor tested on"
+        )
+    if "val" in splits and (splitting.folds or splitting.val_fraction is not None):
+        splits[splits == "val"] = "train"
+        cause = "folds" if splitting.folds else "val_fraction"
+        notes.append(f"data.{cause} is set, so the source's validation split is drawn afresh")
+    return splits, notes
 
-    def common(self, column: Sequence[str], what: str, among: NDArray | None = None) -> NDArray:
-        """Each group's value in a column of the images, which must agree within the group."""
-        values = np.asarray(column)
-        common = np.empty(len(self.labels), dtype=values.dtype)
-        common[self.of_image] = values
-        divided = common[self.of_image] != values
-        if among is not None:
-            divided &= np.isin(self.of_image, among)
-        if divided.any():
-            names = sorted({self.names[image] for image in np.flatnonzero(divided).tolist()})
-            raise InputError(f"these groups have images in two {what}: {listing(names, 10)}")
-        return common
+
+def _known_site(name: str, sites: Sequence[str]) -> str:
+    known = in_natural_order(set(sites) - {""})
+    require(known, "data.held_out_site needs data.source.client_column")
+    found = [site for site in known if site == name] or [
+        site for site in known if id_key(site) == id_key(name)
+    ]
+    require(len(found) == 1, f"data.held_out_site {name!r} is not one of {listing(known, 20)}")
+    require(len(known) > 1, f"holding out {name!r}, the only site, leaves nothing to train on")
+    return found[0]
+
+
+def _draw_test(
+    labels: NDArray, sites: list[str], splits: NDArray, splitting: Splitting, notes: list[str]
+) -> NDArray:
+    rng, folds = generator(splitting.test_seed, "test split"), splitting.folds
+    # So that each site has its share of the test images too.
+    strata = labels + numbered(sites) * (labels.max() + 1) if sites else labels
+    if folds:
+        require(folds <= len(labels), f"data.folds is {folds}, with only {len(labels)} to divide")
+        held_out = _by_stratum(strata, np.arange(len(labels)), rng)[splitting.fold :: folds]
+        what = f"The test images are fold {splitting.fold} of the folds 0 to {folds - 1}"
+    else:
+        only_one_of_its_class = np.bincount(labels)[labels] == 1
+        candidates = np.flatnonzero((splits == "train") & ~only_one_of_its_class)
+        held_out = _stratified(strata, candidates, splitting.test_fraction, rng)
+        require(len(held_out), "the source has no test split, and too few images to make one")
+        share = f"{splitting.test_fraction:.0%}"
+        what = f"The source has no test split, so a stratified {share} is held out"
+    notes.append(f"{what} (data.test_seed {splitting.test_seed})")
+    return held_out
 
 
 def _deal(partition: Partition, labels: NDArray, catalog: Catalog, run_seed: int) -> NDArray:
@@ -121,9 +158,8 @@ def _draw_validation(
     labels: NDArray, splits: NDArray, owners: NDArray, count: int, fraction: float, seed: int
 ) -> None:
     for client, members in enumerate(members_by_client(owners, count)):
-        splits[_stratified(labels, members, fraction, generator(seed, "validation", client))] = (
-            "val"
-        )
+        rng = generator(seed, "validation", client)
+        splits[_stratified(labels, members, fraction, rng)] = "val"
     # A class so rare that validation took all of it gets one sample back to learn from.
     owned = np.flatnonzero(owners != NOBODY)
     for label in np.setdiff1d(labels[owned], labels[owned[splits[owned] == "train"]]):
@@ -131,15 +167,19 @@ def _draw_validation(
 
 
 def _stratified(
-    labels: NDArray, members: NDArray, fraction: float, rng: np.random.Generator
+    strata: NDArray, members: NDArray, fraction: float, rng: np.random.Generator
 ) -> NDArray:
-    """A share of `members`, never all, taken at even steps through their list sorted by class.
+    """A share of `members`, never all, taken at even steps through their list sorted by stratum.
 
     Rounding class by class would give a client with few samples per class nothing at all.
     """
     count = min(round(fraction * len(members)), len(members) - 1)
     if count <= 0:
         return members[:0]
+    in_order = _by_stratum(strata, members, rng)
+    return in_order[(np.arange(count) * len(members) + rng.integers(len(members))) // count]
+
+
+def _by_stratum(strata: NDArray, members: NDArray, rng: np.random.Generator) -> NDArray:
     shuffled = rng.permutation(members)
-    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
-    return by_class[(np.arange(count) * len(members) + rng.integers(len(members))) // count]
+    return shuffled[np.argsort(strata[shuffled], kind="stable")]

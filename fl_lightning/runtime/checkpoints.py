@@ -8,6 +8,7 @@ from typing import Any
 from fl_lightning.errors import require
 from fl_lightning.files import atomic_write, partial_of, writing
 from fl_lightning.formats import FORMAT_VERSION, require_known_format
+from fl_lightning.limits import require_unpacked_within
 from fl_lightning.runtime.client_state import ClientStates, Manifest
 from fl_lightning.runtime.storage import load_tensors, save_tensors
 
@@ -16,9 +17,15 @@ Checkpoint = dict[str, Any]
 
 def load_checkpoint(path: Path) -> Checkpoint:
     require(path.is_file(), f"there is no checkpoint at {path}")
+    # PyTorch compresses nothing.
+    require_unpacked_within(path, max(2 * path.stat().st_size, 2**24))
     checkpoint = load_tensors(path)
     require_known_format(checkpoint, path)
     return checkpoint
+
+
+def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
+    save_tensors({"format_version": FORMAT_VERSION} | checkpoint, path)
 
 
 class Checkpoints:
@@ -39,7 +46,7 @@ class Checkpoints:
             self._states.delete_all_but(self._named)
 
     def commit(self, checkpoint: Checkpoint) -> None:
-        save_tensors({"format_version": FORMAT_VERSION} | checkpoint, self.last)
+        save_checkpoint(checkpoint, self.last)
         with writing(self.best):
             self._mirror_if_best(checkpoint)
             named_before, self._named = self._named, self._files_named_by(checkpoint)

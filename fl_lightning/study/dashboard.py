@@ -13,7 +13,7 @@ from fl_lightning.files import absolute, write_text
 from fl_lightning.study.arguments import Parser
 from fl_lightning.study.plan import Plan
 from fl_lightning.study.planning import study_folder
-from fl_lightning.study.status import status_of
+from fl_lightning.study.status import is_running
 from fl_lightning.tracking.mirror import DEFAULT_PROJECT, has_key
 
 RUNS_PER_COMMAND = 100
@@ -66,7 +66,7 @@ def sync(plan: Plan, entity: str | None, project: str | None, dry_run: bool) -> 
         )
         for run in plan.runs
         # W&B would mark what it has of a running one as all there is.
-        if status_of(run, plan.folder_of(run)).state != "running"
+        if not is_running(plan.folder_of(run))
     }
     waiting = [folders for folders in by_run.values() if folders]
     say(f"{len(waiting)} runs have offline records to upload")

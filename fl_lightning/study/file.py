@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from fl_lightning.errors import InputError, require, suggestion
+from fl_lightning.files import native
 from fl_lightning.formats import FORMAT_VERSION, require_known_format
+from fl_lightning.plain_yaml import read_yaml
 from fl_lightning.presets import read_config, studies
 from fl_lightning.settings import SECTIONS
-from fl_lightning.study.plain_yaml import read_yaml
 
 LAYER_KEYS = ("config", "slurm", "axes")
 STUDY_KEYS = ("format_version", "name", "extends", "seeds", "exclude", "report")
@@ -60,7 +61,7 @@ class Study:
 
 
 def find_study(name: str, beside: Path = Path()) -> Path:
-    path = beside / Path(name).expanduser()
+    path = beside / native(name)
     if path.is_file():
         return path
     known = studies()
@@ -86,7 +87,7 @@ def read_study(path: Path, _extending: tuple[Path, ...] = ()) -> Study:
         root = Layer(
             base.root.options + own.options, base.root.slurm | own.slurm, base.root.axes | own.axes
         )
-        rules = _listed(content.get("exclude", base.exclude))
+        rules = as_list(content.get("exclude", base.exclude))
         return Study(
             name=_name(content.get("name", path.stem)),
             root=root,
@@ -102,15 +103,18 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def fit_option(key: str, value: str) -> str:
+def as_list(value: Any) -> list[Any]:
+    return [] if value is None else value if isinstance(value, list) else [value]
+
+
+def require_settable(key: str) -> None:
     require(key not in SET_BY_SWEEP, f"a study cannot set {key}: {SET_BY_SWEEP.get(key)}")
-    return f"--{key}={value}"
 
 
 def _layer(content: Any, where: str, folder: Path, also: tuple[str, ...] = ()) -> Layer:
     content = _mapping(content, where.rstrip("."))
     options: list[str] = []
-    for name in map(as_text, _listed(content.get("config"))):
+    for name in (str(native(as_text(one))) for one in as_list(content.get("config"))):
         beside = os.path.isfile(folder / name)  # noqa: PTH113  # Path's raises on an overlong name.
         options += ["--config", read_config(str(folder / name) if beside else name)]
     for key, value in content.items():
@@ -149,7 +153,7 @@ def _axis(name: str, values: Any, where: str, folder: Path) -> dict[str, Layer]:
 
 def _label(axis: str, value: Any) -> str:
     if axis == "config":
-        return "+".join(Path(as_text(name)).stem for name in _listed(value))
+        return "+".join(native(as_text(name)).stem for name in as_list(value))
     return as_text(value)
 
 
@@ -162,7 +166,8 @@ def _options(key: str, value: Any) -> Iterator[str]:
         for name, item in value.items():
             yield from _options(f"{key}.{name}", item)
     else:
-        yield fit_option(key, as_text(value))
+        require_settable(key)
+        yield f"--{key}={as_text(value)}"
 
 
 def _name(name: Any) -> str:
@@ -195,7 +200,3 @@ def _mapping(value: Any, where: str) -> dict[str, Any]:
         f"{where} must hold `key: value` entries, not {as_text(value)[:80]}",
     )
     return value or {}
-
-
-def _listed(value: Any) -> list[Any]:
-    return [] if value is None else value if isinstance(value, list) else [value]

@@ -11,7 +11,7 @@ from fl_lightning.errors import InputError, require
 from fl_lightning.files import absolute
 from fl_lightning.presets import with_configs_read
 from fl_lightning.runtime.forking import import_engine
-from fl_lightning.study.file import find_study, fit_option, read_study
+from fl_lightning.study.file import find_study, read_study, require_settable
 from fl_lightning.study.grid import expand
 from fl_lightning.study.plan import PLAN, Plan, PlannedRun, default_study_folder
 
@@ -38,7 +38,7 @@ def plan_study(target: str, folder: Path | None, overrides: list[str]) -> Plan:
     study = read_study(find_study(target))
     last = with_configs_read(overrides)
     for option in last:
-        fit_option(option.removeprefix("--").partition("=")[0], "")
+        require_settable(option.removeprefix("--").partition("=")[0])
     cells = [replace(cell, options=cell.options + last) for cell in expand(study)]
     folder, workdir = folder or default_study_folder(study.name), str(Path.cwd())
     inputs = json.dumps([__version__, workdir, study.name, [*map(vars, cells)]], default=str)

@@ -9,6 +9,7 @@ import torch
 
 from fl_lightning.cli import ParsedFit
 from fl_lightning.console import with_progress
+from fl_lightning.data.module import DECIDE_THE_IMAGES
 from fl_lightning.data.prepared import PreparedData
 from fl_lightning.errors import InputError
 from fl_lightning.presets import ConfigText
@@ -16,7 +17,6 @@ from fl_lightning.runtime.workers import Workers
 from fl_lightning.settings import Config, experiment_settings
 from fl_lightning.study.plan import PlannedRun
 
-IMAGES = ("data.source", "data.image_size", "data.channels")
 # Callbacks' set-up costs a model, and refuses nothing because of these.
 NO_MATTER_TO_SET_UP = ("data.partition.alpha", "data.partition.p", "data.partition.decay")
 
@@ -33,7 +33,7 @@ def rehearse(runs: list[PlannedRun], starting: Iterable[PlannedRun]) -> None:
     done: set[str] = set()
     for planned in with_progress(runs, len(runs), f"Checking {len(runs)} runs against their data"):
         settings = experiment_settings(planned.config).items()
-        source = repr([item for item in settings if item[0].startswith(IMAGES)])
+        source = repr([planned.config["data"].get(key) for key in DECIDE_THE_IMAGES])
         deal = repr((planned.config["data"], planned.seed))
         kind = repr([item for item in settings if item[0] not in NO_MATTER_TO_SET_UP])
         set_up = planned.id in to_set_up and kind not in done

@@ -14,7 +14,7 @@ from fl_lightning.console import with_progress
 from fl_lightning.errors import InputError, require, suggestion
 from fl_lightning.experiment import describe_run, settings_hash, user_classes
 from fl_lightning.files import absolute
-from fl_lightning.settings import Config, short_name
+from fl_lightning.settings import Config, callback_names
 from fl_lightning.study.grid import Cell, shown
 from fl_lightning.study.plan import PlannedRun
 from fl_lightning.tracking.mirror import label_key, without_paths
@@ -51,11 +51,7 @@ def resolve(cells: list[Cell], study: str, folder: Path) -> list[PlannedRun]:
 
 def _with_paths_as_written(config: Config, parsed: Mapping[str, Any]) -> Config:
     """So that ids stay the same when a project with relative paths moves."""
-    as_written = {
-        str(absolute(text)): os.path.normpath(text)
-        for text in _texts(parsed)
-        if not text.startswith("~") or text.startswith("~/")
-    }
+    as_written = {str(absolute(text)): os.path.normpath(text) for text in _texts(parsed)}
 
     def restored(value: Any) -> Any:
         if isinstance(value, dict):
@@ -94,11 +90,7 @@ def _labelled(config: Config, study: str, labels: dict[str, str], seed: int) -> 
 
 
 def _require_addressed_callbacks(cells: list[Cell], runs: list[PlannedRun]) -> None:
-    present = {
-        short_name(entry["class_path"])
-        for run in runs
-        for entry in run.config["trainer"]["callbacks"]
-    }
+    present = callback_names(run.config for run in runs)
     for option in dict.fromkeys(option for cell in cells for option in cell.options):
         if found := ADDRESSED.fullmatch(option):
             require(

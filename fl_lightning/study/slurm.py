@@ -21,7 +21,7 @@ from fl_lightning.console import say
 from fl_lightning.errors import RunError, require
 from fl_lightning.files import write_text, writing
 from fl_lightning.runtime.scheduler import ask
-from fl_lightning.study.file import as_text
+from fl_lightning.study.file import as_list, as_text
 from fl_lightning.study.plan import Plan, PlannedRun
 from fl_lightning.study.status import Status
 
@@ -65,7 +65,7 @@ class Batch:
     def of(cls, section: Mapping[str, Any]) -> Self:
         given = {key.lstrip("-").replace("_", "-"): value for key, value in section.items()}
         setup = given.pop("setup", None) or []
-        lines = [*map(as_text, setup if isinstance(setup, list) else [setup])]
+        lines = [*map(as_text, as_list(setup))]
         texts = {key: "false" if v is None else as_text(v) for key, v in given.items()}
         for key, text in texts.items():
             require(re.fullmatch(r"[a-z][a-z-]+", key), f"slurm.{key}: use sbatch's long names")

@@ -1,6 +1,5 @@
 """How far each of a study's runs is, read from its folder."""
 
-import hashlib
 import json
 import linecache
 from collections.abc import Mapping
@@ -10,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from fl_lightning.errors import InputError, listing
-from fl_lightning.formats import read_stored
+from fl_lightning.formats import PROGRESS, read_stored
 from fl_lightning.runtime.locks import is_held
+from fl_lightning.settings import code_hash
 from fl_lightning.study.plan import Plan, PlannedRun
 
 STATES = ("done", "running", "queued", "pending", "failed", "stale")
 ATTEMPT = "attempt.json"
 CLAIM = ".claim"
-PROGRESS = ("last.ckpt", "best.ckpt", "stages/*/last.ckpt")
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ def statuses(plan: Plan, queue: Mapping[str, Status]) -> dict[str, Status]:
 
 def status_of(run: PlannedRun, folder: Path, queued: Status | None = None) -> Status:
     finished = (folder / "results.json").exists()
-    if not finished and (is_held(folder / CLAIM) or is_held(folder / ".lock")):
+    if not finished and is_running(folder):
         return Status("running", _progress(run, folder))
     if not finished and queued:
         return queued
@@ -57,6 +56,10 @@ def status_of(run: PlannedRun, folder: Path, queued: Status | None = None) -> St
     return Status("pending")
 
 
+def is_running(folder: Path) -> bool:
+    return is_held(folder / CLAIM) or is_held(folder / ".lock")
+
+
 def change_since(record: Mapping[str, Any], run: PlannedRun) -> str:
     """What is different now from when the run with this `run.json` began."""
     edited = [
@@ -64,7 +67,7 @@ def change_since(record: Mapping[str, Any], run: PlannedRun) -> str:
         for name, file in run.code_files.items()
         # Results may be looked at where the code is not.
         if (lines := linecache.getlines(file))
-        and hashlib.sha256("".join(lines).encode()).hexdigest() != record["code"].get(name)
+        and code_hash("".join(lines)) != record["code"].get(name)
     ]
     if edited and not run.config["trainer"]["allow_code_change"]:
         return f"the code of {listing(sorted(edited))} has changed"
@@ -76,7 +79,7 @@ def change_since(record: Mapping[str, Any], run: PlannedRun) -> str:
 
 
 def _change(run: PlannedRun, folder: Path) -> str:
-    if not any(any(folder.glob(pattern)) for pattern in ("results.json", *PROGRESS)):
+    if not any(any(folder.glob(pattern)) for pattern in PROGRESS):
         return ""
     return change_since(read_stored(folder / "run.json"), run)
 

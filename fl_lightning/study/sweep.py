@@ -37,8 +37,9 @@ ACTIONS = {
 
 
 def main(arguments: list[str]) -> None:
-    own, overrides, batch = _split(arguments)
-    options = _parser().parse_args(own)
+    parser = _parser()
+    own, overrides, batch = _split(arguments, list(parser._option_string_actions))
+    options = parser.parse_args(own)
     actions = [getattr(options, flag.removeprefix("--")) for flag in ACTIONS]
     if options.estimate or not (any(actions) or options.index is not None):
         warm_up()
@@ -98,18 +99,17 @@ class Sweep:
             "index": [str(index) for index in range(len(runs))],
             "status": list(STATES),
         }
-        terms = (self.options.only or []) + (self.options.retry or [])
-        rule = known_labels(by_axis(terms, "a filter"), axes, "the filter")
-        return [
-            (index, run)
-            for index, run in enumerate(runs)
-            if matches(
-                run.labels
-                | {"seed": str(run.seed), "id": run.id, "index": str(index)}
-                | {"status": self.status[run.id].state},
-                rule,
-            )
+        rules = [
+            known_labels(by_axis(terms or [], "a filter"), axes, "the filter")
+            for terms in (self.options.only, self.options.retry)
         ]
+
+        def passes(index: int, run: PlannedRun) -> bool:
+            labels = run.labels | {"seed": str(run.seed), "id": run.id, "index": str(index)}
+            labels["status"] = self.status[run.id].state
+            return all(matches(labels, rule) for rule in rules)
+
+        return [(index, run) for index, run in enumerate(runs) if passes(index, run)]
 
     def _starting(self) -> list[PlannedRun]:
         states = {"pending"}
@@ -266,10 +266,9 @@ def _folder(text: str) -> Path | None:
     return absolute(text) if text else None
 
 
-def _split(arguments: list[str]) -> tuple[list[str], list[str], dict[str, str]]:
+def _split(arguments: list[str], known: list[str]) -> tuple[list[str], list[str], dict[str, str]]:
     """The command's own arguments, the options of `fit`, and those of the slurm section."""
     own, overrides, batch = [], [], {}
-    known = [*ACTIONS, *_parser()._option_string_actions]
     remaining = iter(arguments)
     for argument in remaining:
         key, equals, value = argument.partition("=")

@@ -7,7 +7,7 @@ import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as ws
 from wandb_workspaces.expr import And
 
-from fl_lightning.settings import short_name
+from fl_lightning.settings import callback_names
 from fl_lightning.study.plan import Plan
 from fl_lightning.tracking.mirror import label_key
 
@@ -23,6 +23,7 @@ METHOD_VALUES = {
     "CLIMB": ["climb/largest_excess", "climb/largest_dual"],
     "FedFed": ["distillation/train/reconstruction_error", "distillation/train/residual_accuracy"],
     "FedAdam": ["fedadam/update_norm", "fedadam/step_norm"],
+    "ClientDropout": ["clientdropout/dropped"],
     "TrimmedMean": ["trimmedmean/trimmed"],
 }
 
@@ -30,11 +31,7 @@ METHOD_VALUES = {
 def build_workspace(plan: Plan, entity: str, project: str) -> Any:
     axes = [f"{LABELS}.{label_key(axis)}" for axis in plan.axes]
     groups = sorted({run.config["trainer"]["wandb"]["group"] for run in plan.runs})
-    present = {
-        short_name(entry["class_path"])
-        for run in plan.runs
-        for entry in run.config["trainer"]["callbacks"]
-    }
+    present = callback_names(run.config for run in plan.runs)
     tests = [f"test/{metric}" for metric in METRICS]
     sections = {
         "Summary": [

@@ -12,15 +12,15 @@ import yaml
 from fl_lightning.data.prepared import PreparedData
 from fl_lightning.errors import listing, require
 from fl_lightning.experiment import Experiment
-from fl_lightning.files import write_text
-from fl_lightning.formats import FORMAT_VERSION, read_stored
+from fl_lightning.files import write_text, writing
+from fl_lightning.formats import FORMAT_VERSION, PROGRESS, read_stored
 from fl_lightning.runtime.locks import held
+from fl_lightning.spelling import in_natural_order
 from fl_lightning.tracking.figures import plot_partition
 from fl_lightning.tracking.history import to_json
 from fl_lightning.tracking.tables import partition_table, write_csv
 
-PROGRESS = ("last.ckpt", "best.ckpt", "results.json", "stages/*/last.ckpt")
-OTHER_OUTPUT = ("config.yaml", "metrics.jsonl", "predictions.csv", "clients", "stages")
+OTHER_OUTPUT = ("config.yaml", "metrics.jsonl", "predictions.csv", "clients", "stages", "personal")
 ELSEWHERE = "Choose another trainer.run_dir"
 
 
@@ -68,6 +68,14 @@ class RunFolder:
         write_csv(self.path / "partition.csv", partition_table(counts, names))
         plot_partition(self.path / "partition.png", counts, names, data.classes)
 
+    def write_problems(self, problems: list[str]) -> None:
+        file = self.path / "problems.txt"
+        if problems:
+            write_text(file, "".join(f"{line}\n" for line in in_natural_order(problems)))
+        else:
+            with writing(file):
+                file.unlink(missing_ok=True)
+
     def write_results(self, results: dict[str, Any]) -> None:
         write_text(self.results, to_json({"format_version": FORMAT_VERSION} | results, 2) + "\n")
 
@@ -95,6 +103,10 @@ class RunFolder:
 
     def _existing(self, patterns: tuple[str, ...]) -> list[str]:
         return [path.name for pattern in patterns for path in self.path.glob(pattern)]
+
+
+def personal_checkpoint(run_folder: Path, client: int) -> Path:
+    return run_folder / "personal" / f"client{client}.ckpt"
 
 
 def _new_id() -> str:

@@ -37,7 +37,7 @@ DISCREET = {
     "x_disable_machine_info": True,
     "x_save_requirements": False,
 }
-PATH_KEY = re.compile(r"(^|_)(path|dir|folder|file|root)s?$")
+PATH_KEY = re.compile(r"(^|_)(path|dir|folder|file|root)s?$|^held_out_site$")
 PATH_VALUE = re.compile(r"[/\\]|^~|\.[A-Za-z]\w{0,10}$")
 
 

@@ -1,21 +1,26 @@
 """The end of a run: its results, predictions and figures."""
 
+import hashlib
 import io
 import platform
 from dataclasses import dataclass
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from fl_lightning import __version__
 from fl_lightning.console import say
 from fl_lightning.data.prepared import PreparedData
-from fl_lightning.evaluation import Evaluation, mean_scores
+from fl_lightning.evaluation import Evaluation, mean_report, mean_scores, worst_site
 from fl_lightning.scores import SCORES
+from fl_lightning.spelling import in_natural_order
 from fl_lightning.tracking.figures import plot_confusion, plot_curves, plot_partition
 from fl_lightning.tracking.folder import RunFolder
 from fl_lightning.tracking.history import History
 from fl_lightning.tracking.mirror import Mirror
-from fl_lightning.tracking.tables import prediction_table, score_lines, write_csv
+from fl_lightning.tracking.tables import prediction_table, score_lines, site_lines, write_csv
 
 PACKAGES = ("torch", "torchvision", "lightning", "torchmetrics", "dlordinal", "numpy")
 COSTS = ("bytes_up", "bytes_down", "train_seconds", "aggregate_seconds", "round_seconds")
@@ -24,13 +29,15 @@ PLOTS = ("curves.png", "confusion.png", "partition.png")
 
 @dataclass(frozen=True)
 class Outcome:
+    """`test` is the global model's, if there is one."""
+
     rounds: int
     stopped_early: bool
     best_round: int
     monitor: str
     weights_sha256: str
-    test: Evaluation
-    personal: dict[int, dict[str, dict[str, float]]]
+    test: Evaluation | None
+    personal: dict[int, dict[str, Any]]
     histories: list[History]
     notes: list[str]
     device: str
@@ -41,9 +48,11 @@ def publish(
     outcome: Outcome, data: PreparedData, folder: RunFolder, mirror: Mirror | None
 ) -> dict[str, Any]:
     results = _results(outcome, data)
-    _write_predictions(outcome.test, data, folder)
+    if outcome.test:
+        write_predictions(folder.path / "predictions.csv", outcome.test, data)
     plot_curves(folder.path / "curves.png", outcome.histories[-1].rows(), outcome.best_round)
-    plot_confusion(folder.path / "confusion.png", outcome.test.confusion(), data.classes)
+    confusion = np.array(results["test"]["confusion_matrix"])
+    plot_confusion(folder.path / "confusion.png", confusion, data.classes)
     if mirror and mirror.enabled:
         mirror.summarise(_summary(results), _plots(data, folder), outcome.rounds)
     # Last, because it marks the run as complete.
@@ -55,8 +64,11 @@ def publish(
 def announce(results: dict[str, Any], folder: RunFolder) -> None:
     if results["stopped_early"]:
         say(f"Stopped early, after round {results['rounds']}")
-    say(f"Test scores of round {results['best_round']}:\n{score_lines(results['test'])}")
-    if "personal" in results:
+    whose = "" if results["global_model"] else ", as the mean over the clients' own models"
+    say(f"Test scores of round {results['best_round']}{whose}:\n{score_lines(results['test'])}")
+    if "test_by_site" in results:
+        say(site_lines(results["test_by_site"], results["test_worst_site"]))
+    if results["global_model"] and "personal" in results:
         say(f"Mean test scores of the personal models:\n{score_lines(results['personal']['test'])}")
     say(f"Results and plots ({', '.join(PLOTS)}) are in {folder.path}")
 
@@ -73,12 +85,19 @@ def _results(outcome: Outcome, data: PreparedData) -> dict[str, Any]:
         "weights_sha256": outcome.weights_sha256,
         "classes": data.classes,
         "val": {key[4:]: value for key, value in best_row.items() if key.startswith("val/")},
-        "test": outcome.test.report(),
+        "global_model": outcome.test is not None,
     }
-    sites = [data.catalog.sites[row] for row in data.rows("test") if data.catalog.sites]
-    if any(sites):
-        results["test_by_site"] = outcome.test.by_site(sites)
-    if personal := outcome.personal:
+    personal = outcome.personal
+    if outcome.test:
+        results["test"], by_site = outcome.test.report(), outcome.test.by_site(data.sites("test"))
+    else:
+        results["test"] = mean_report([own["test"] for own in personal.values()])
+        by_site = _personal_by_site(personal)
+        hashes = " ".join(own["weights_sha256"] for own in personal.values())
+        results["weights_sha256"] = hashlib.sha256(hashes.encode()).hexdigest()
+    if by_site:
+        results |= {"test_by_site": by_site, "test_worst_site": worst_site(by_site)}
+    if personal:
         results["personal"] = {
             split: mean_scores([scores[split] for scores in personal.values() if split in scores])
             for split in ("val", "test")
@@ -90,6 +109,7 @@ def _results(outcome: Outcome, data: PreparedData) -> dict[str, Any]:
     versions = {"fl-lightning": __version__, "python": platform.python_version()}
     return results | {
         "notes": outcome.notes,
+        "problems": len(data.problems),
         "data_sha256": data.sha256,
         "versions": versions | {package: version(package) for package in PACKAGES},
         "device": outcome.device,
@@ -97,7 +117,16 @@ def _results(outcome: Outcome, data: PreparedData) -> dict[str, Any]:
     }
 
 
-def _write_predictions(test: Evaluation, data: PreparedData, folder: RunFolder) -> None:
+def _personal_by_site(personal: dict[int, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """A site that is a client is scored by its own model, and any other by all."""
+    reports: dict[str, list[dict[str, Any]]] = {}
+    for own in personal.values():
+        for site, report in own.get("test_by_site", {}).items():
+            reports.setdefault(site, []).append(report)
+    return {site: mean_report(reports[site]) for site in in_natural_order(reports)}
+
+
+def write_predictions(file: Path, test: Evaluation, data: PreparedData) -> None:
     catalog, rows = data.catalog, data.rows("test")
     table = prediction_table(
         test, (catalog.names[row] for row in rows), data.classes, labelled=True
@@ -106,13 +135,15 @@ def _write_predictions(test: Evaluation, data: PreparedData, folder: RunFolder) 
         if column and any(column[row] for row in rows):
             for entry, row in zip(table, rows, strict=True):
                 entry[name] = column[row]
-    write_csv(folder.path / "predictions.csv", table)
+    write_csv(file, table)
 
 
 def _summary(results: dict[str, Any]) -> dict[str, Any]:
     groups = {"test": results["test"], "best/val": results["val"]}
     if "personal" in results:
         groups["test/personal"] = results["personal"]["test"]
+    if worst := results.get("test_worst_site"):
+        groups["test/worst_site"] = {name: found["value"] for name, found in worst.items()}
     summary = {key: results[key] for key in ("rounds", "best_round", "weights_sha256")}
     summary |= {f"total/{key}": value for key, value in results["totals"].items()}
     for prefix, scores in groups.items():

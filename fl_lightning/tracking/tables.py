@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 SIGNED_NUMBER = re.compile(r"[+-][\d.,]+(e[+-]?\d+)?", re.IGNORECASE)
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+MAX_SITES_SHOWN = 30
 
 Table = list[dict[str, Any]]
 
@@ -73,6 +74,12 @@ def score_lines(report: Mapping[str, Any]) -> str:
             f"  {'per_class_recall':<19}{' '.join(map(number, report['per_class_recall']))}"
         )
     return "\n".join(lines)
+
+
+def site_lines(by_site: Mapping[str, Any], worst: Mapping[str, Any]) -> str:
+    rows = [[site, *(number(own[name]) for name in SCORES)] for site, own in by_site.items()]
+    last = ["Worst site", *(number(worst[name]["value"]) for name in SCORES)]
+    return aligned([["Site", *SCORES], *rows * (len(rows) <= MAX_SITES_SHOWN), last], left=1)
 
 
 def number(value: float | None) -> str:

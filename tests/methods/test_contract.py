@@ -26,10 +26,17 @@ METHODS = {
     "FedFed": ({"rounds": 2, "clients_per_round": 2}, {"share": 0.0}),
     "FedAdam": ({}, None),
     "TrimmedMean": ({"fraction": 0.4}, {"fraction": 0.0}),
+    "LocalOnly": ({}, None),
+    "ClientDropout": ({"probability": 0.3}, {"probability": 0.0}),
+    "LabelNoise": ({}, {"probability": 0.0}),
+    "ScaledUpdates": ({"factor": 0.5}, {"factor": 1.0}),
 }
 UNIFORM = {"CLIMB", "TrimmedMean"}
 CASES = [*METHODS, "FedProx+CLIMB", "MOON+CLIMB", "MOON+CUCB", "FedALA+FedFed"]
-WITH_NEUTRAL = [case for case in CASES if case != "FedAdam"]
+# These are alike enough to be tried together.
+FAULTS = ("ClientDropout", "LabelNoise", "ScaledUpdates")
+CASES = [*(case for case in CASES if case not in FAULTS), "+".join(FAULTS)]
+WITH_NEUTRAL = [case for case in CASES if case not in ("FedAdam", "LocalOnly")]
 
 
 def made(case, neutral=False):
@@ -97,7 +104,8 @@ def test_every_head_trains_with_awkward_clients(case, head):
     model = tiny_model(head=head(), optimizer=partial(torch.optim.Adam, lr=0.01))
     fit(model=model, data=data, callbacks=made(case), rounds=4)
     assert all(tensor.isfinite().all() for tensor in checkpoint()["state_dict"].values())
-    assert all(math.isfinite(row[f"client/{k}/loss"]) for row in rows() for k in range(5))
+    assert all(math.isfinite(row[f"client/{k}/loss"]) for row in rows() for k in row["cohort"])
+    assert {client for row in rows() for client in row["cohort"]} == set(range(5))
     assert rows()[-1]["train/loss"] < rows()[0]["train/loss"]
 
 

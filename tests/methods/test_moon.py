@@ -1,12 +1,15 @@
 import math
 from copy import deepcopy
 
+import psutil
 import pytest
 import torch
 from fl_lightning.callbacks import MOON
-from support import checkpoint, fit, rows, tiny_data
+from support import checkpoint, fit, rows, sites, tiny_data
+from torch import nn
 from torch.nn import functional
 
+from fl_lightning import Client
 from fl_lightning.data import IID
 from fl_lightning.hooks import Callback
 
@@ -63,6 +66,25 @@ def test_the_projection_is_averaged_with_the_model_and_the_head_reads_the_featur
     assert state["head.linear.weight"].shape == (5, 16)
     extra = 4 * (16 * 17 + 6 * 17)
     assert rows()[0]["bytes_up"] == rows("plain")[0]["bytes_up"] + 4 * extra
+
+
+def test_memory_grows_with_neither_clients_nor_rounds():
+    """In memory, the states of 1,000 clients would take 135 MB."""
+
+    class Memory(Callback):
+        def on_round_end(self, round):
+            round.log("resident", psutil.Process().memory_info().rss)
+
+    def resident(clients):
+        model = Client(nn.Flatten(), optimizer=torch.optim.SGD)
+        data = sites([[0, 1]] * clients)
+        methods = [MOON(projection_size=2000), Memory()]
+        fit(f"run{clients}", model, data, callbacks=methods, rounds=2)
+        return [row["resident"] for row in rows(f"run{clients}")]
+
+    few, many = resident(10), resident(1000)
+    assert max(many) - min(few) < 40e6
+    assert many[1] - many[0] < 15e6
 
 
 def test_the_local_model_runs_once_per_batch():

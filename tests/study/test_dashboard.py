@@ -27,6 +27,7 @@ def test_every_panel_shows_something_that_the_runs_log_and_sync_finds_them(capfd
         "a": {"config": first, "trainer.callbacks.CLIMB.period": 1},
         "b": {
             "config": ["method/fedfed", "method/fedadam", "method/trimmedmean"],
+            "trainer.callbacks+": "ClientDropout",
             "trainer.callbacks.FedFed.rounds": 1,
         },
     }

@@ -82,7 +82,7 @@ def test_an_array_with_two_ranks_a_task_of_which_one_is_warned(cluster, capsys, 
     log = (folder / "slurm/2/array1-1.log").read_text()
     assert "Resuming the main stage after round 1" in log
     assert "Traceback" not in log
-    assert list(Path("local-1").glob("*.uint8"))
+    assert list(Path("local-1").glob("*.pixels"))
     assert set(states(folder).values()) == {"done"}
     assert not list(Path().rglob("owned"))
 
@@ -123,6 +123,7 @@ def test_scripts_follow_each_methods_own_batch_settings(monkeypatch, capsys):
     heavy = {"config": "method/moon", "slurm": {"nodes": 2, "cpus_per_gpu": 8, "setup": "ml cuda"}}
     batch = {"account": "lab", "gpus-per-node": 4, "exclusive": True, "max_running": 5}
     write_study({"method": {"FedAvg": {}, "MOON": heavy}}, seeds=[0, 1, 2], slurm=batch)
+    Path("a\\b").mkdir()
     with pytest.raises(InputError, match="holds a backslash"):
         sweep("--script", "--folder=a\\b")
     sweep("--script", "--slurm.time=2-00:00:00", "--drop_resume_state")

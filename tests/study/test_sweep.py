@@ -100,6 +100,20 @@ def test_failures_stop_nothing_else_and_are_retried_on_request(own_class, monkey
     assert "Resuming" in (folders()["kind=dies seed=0"] / "log.txt").read_text()
 
 
+def test_a_retry_stays_within_only(without_figures):
+    write_study(seeds=[0, 1], **{"trainer.rounds": 1, "trainer.devices": 1})
+    sweep("--index=0")
+    sweep("--only", "seed=1", "--retry", "seed=0")
+    assert list(states().values()) == ["done", "pending"]
+    assert not (FOLDER / "replaced").exists()
+
+
+def test_each_cache_folder_of_a_study_is_prepared():
+    write_study({"data.cache_dir": ["one", "other"]})
+    sweep("--prepare")
+    assert [len(list(Path(name).glob("*.json"))) for name in ("one", "other")] == [1, 1]
+
+
 def test_edited_code_or_data_makes_a_run_stale_and_a_retry_keeps_the_old_one(own_class, capsys):
     write_folders("set", "01")
     data = "data.source: ImageFolder\ndata.source.path: set\ndata.partition: IID\n"

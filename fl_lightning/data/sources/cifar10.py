@@ -21,6 +21,7 @@ FOLDERS = (".", "cifar-10-batches-py", "cifar-10-batches-bin")
 BATCHES = {f"data_batch_{number}": "train" for number in range(1, 6)} | {"test_batch": "test"}
 CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 PIXELS = 3 * 32 * 32
+MAX_UNPACKED_BYTES = 2**29
 
 
 class CIFAR10(Source):
@@ -73,9 +74,11 @@ def _is_batch(name: str) -> bool:
 def _contents(files: list[Path]) -> list[tuple[str, bytes]]:
     if _is_batch(files[0].name):
         return [(file.name, file.read_bytes()) for file in files]
-    contents = []
+    contents, size = [], 0
     with tarfile.open(files[0]) as archive:
         for member in archive:
+            size += member.size
+            require(size <= MAX_UNPACKED_BYTES, f"{files[0]} unpacks beyond the limit of 512 MiB")
             name = PurePosixPath(member.name).name
             if _is_batch(name) and (file := archive.extractfile(member)):
                 contents.append((name, file.read()))

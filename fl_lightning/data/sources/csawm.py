@@ -1,8 +1,9 @@
 from pathlib import Path, PurePosixPath
 
 from fl_lightning.data.catalog import Catalog, Source
-from fl_lightning.data.delimited import read_rows
-from fl_lightning.data.sources.table import find_images
+from fl_lightning.data.labels import rank_labels
+from fl_lightning.data.sources.table import described, find_images
+from fl_lightning.data.tables.rows import read_rows
 from fl_lightning.errors import listing, require
 from fl_lightning.files import absolute
 
@@ -42,20 +43,28 @@ class CSAWM(Source):
         if not images.is_dir():
             images = self.path / "preprocessed"
         require(images.is_dir(), f"{self.path} has neither images/preprocessed nor preprocessed")
-        files, labels, splits = [], [], []
+        files, labels, splits, places, problems = [], [], [], [], []
         for split in ("train", "test"):
             table = self.path / "labels" / f"CSAW-M_{split}.csv"
             rows = read_rows(table, ["Filename", "Label"])
-            problems = [
-                (row.line, f"the label {row.cells['Label']!r} is not from 1 to 8")
+            ranking = rank_labels([row.cells["Label"] for row in rows], list(GRADES))
+            faults = {
+                row.number: [f"the label {row.cells['Label']!r} is not from 1 to 8"]
                 for row in rows
-                if row.cells["Label"] not in GRADES
-            ]
-            files += find_images(table, rows, "Filename", images / split, problems)
-            labels += [GRADES.index(row.cells["Label"]) for row in rows]
-            splits += [split] * len(rows)
+                if row.cells["Label"] in ranking.refused
+            }
+            found = find_images(rows, "Filename", images / split, faults)
+            for row in (row for row in rows if row.number not in faults):
+                files.append(found[row.number])
+                labels.append(ranking.ranks[row.cells["Label"]])
+                splits.append(split)
+                places.append(f"{table.name} row {row.number}")
+            problems += described(faults, table.name)
         names = [file.name for file in files]
-        return Catalog(files, labels, GRADES, names, splits, sites=self._sites(names, splits))
+        sites = self._sites(names, splits)
+        return Catalog(
+            files, labels, GRADES, names, splits, sites=sites, places=places, problems=problems
+        )
 
     def _sites(self, names: list[str], splits: list[str]) -> list[str]:
         if not (self.split_file and self.client_column):

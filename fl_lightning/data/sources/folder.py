@@ -1,7 +1,8 @@
 from pathlib import Path
 
 from fl_lightning.data.catalog import SPLIT_SPELLINGS, Catalog, Source
-from fl_lightning.data.finding import files_under, is_image, visible_entries
+from fl_lightning.data.decoding import is_image
+from fl_lightning.data.finding import files_under, is_folder, visible_entries
 from fl_lightning.data.labels import Classes, rank_labels
 from fl_lightning.errors import listing, require
 from fl_lightning.files import absolute
@@ -24,7 +25,7 @@ class ImageFolder(Source):
         parts = {
             self.path / entry.name: SPLIT_SPELLINGS[entry.name.lower()]
             for entry in visible_entries(self.path)
-            if entry.is_dir() and entry.name.lower() in SPLIT_SPELLINGS
+            if is_folder(entry) and entry.name.lower() in SPLIT_SPELLINGS
         } or {self.path: "train"}
         files, names, labels, splits, skipped = [], [], [], [], []
         prefix = len(self.path.parts)
@@ -45,15 +46,21 @@ class ImageFolder(Source):
             "expected <class>/<image> or train/<class>/<image>",
         )
         ranking = rank_labels(labels, self.classes)
-        notes = []
+        notes = ranking.notes
         if skipped:
             notes.append(f"Left out, as not images in a class folder: {listing(skipped, 3)}")
+        kept = [image for image, label in enumerate(labels) if label in ranking.ranks]
         return Catalog(
-            files,
-            ranking.ranks,
+            [files[image] for image in kept],
+            [ranking.ranks[labels[image]] for image in kept],
             ranking.classes,
-            names,
-            splits,
+            [names[image] for image in kept],
+            [splits[image] for image in kept],
             ordered=ranking.ordered,
             notes=notes,
+            problems=[
+                f"{name}: {ranking.refused[label]}"
+                for name, label in zip(names, labels, strict=True)
+                if label in ranking.refused
+            ],
         )

@@ -1,7 +1,11 @@
+import math
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import IO, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,10 +14,12 @@ from fl_lightning.data.catalog import SPLITS, Catalog, Source
 from fl_lightning.data.download import download
 from fl_lightning.data.images import ArrayImages, version_of_files
 from fl_lightning.data.labels import rank_labels
-from fl_lightning.errors import InputError, require
+from fl_lightning.errors import InputError, listing, require
 from fl_lightning.files import absolute, default_cache_dir
+from fl_lightning.limits import MAX_IMAGES, MAX_SIDE
 
 URL = "https://zenodo.org/records/10519652/files/{file}?download=1"
+BYTES_AT_A_TIME = 2**24
 SIZES = (28, 64, 128, 224)
 # The publishers' checksums of the two-dimensional, single-label sets, for each of SIZES.
 MD5 = {
@@ -109,19 +115,21 @@ class MedMNIST(Source):
 
     def read(self) -> Catalog:
         file = self._locate()
-        parts = _arrays(file, "labels")
+        parts = [_labels(file, split) for split in SPLITS]
         require(
             all(part.size == len(part) for part in parts), f"{file} has several labels per image"
         )
-        ranking = rank_labels([str(label) for part in parts for label in part.ravel()], None)
+        labels = [str(label) for part in parts for label in part.ravel()]
+        ranking = rank_labels(labels, None)
+        require(not ranking.refused, f"{file}: {listing([*ranking.refused.values()])}")
         rows = [
             (split, row)
             for split, part in zip(SPLITS, parts, strict=True)
             for row in range(len(part))
         ]
         return Catalog(
-            ArrayImages(lambda: _arrays(file, "images"), len(rows), version_of_files([file])),
-            ranking.ranks,
+            ArrayImages(partial(_images, file), len(rows), version_of_files([file])),
+            [ranking.ranks[label] for label in labels],
             ranking.classes,
             [f"{split}/{row}" for split, row in rows],
             [split for split, _ in rows],
@@ -137,17 +145,41 @@ class MedMNIST(Source):
         return path / file
 
 
-def _arrays(file: Path, kind: str) -> list[NDArray]:
+def _labels(file: Path, split: str) -> NDArray:
+    with _array(file, f"{split}_labels") as (stream, shape, dtype):
+        count = math.prod(shape)
+        require(count <= MAX_IMAGES, f"{file} has {count:,} labels; the limit is {MAX_IMAGES:,}")
+        return np.frombuffer(stream.read(count * dtype.itemsize), dtype).reshape(shape)
+
+
+def _images(file: Path) -> Iterator[NDArray]:
+    """A few at a time: the largest sets exceed most machines' memory."""
+    for split in SPLITS:
+        with _array(file, f"{split}_images") as (stream, (count, *each), dtype):
+            size = math.prod(each) * dtype.itemsize
+            require(
+                0 < size <= 3 * MAX_SIDE**2,
+                f"{file} has images of shape {each}, and the limit is {MAX_SIDE} pixels a side",
+            )
+            step = max(1, BYTES_AT_A_TIME // size)
+            for start in range(0, count, step):
+                some = min(step, count - start)
+                yield np.frombuffer(stream.read(some * size), dtype).reshape(some, *each)
+
+
+@contextmanager
+def _array(file: Path, name: str) -> Iterator[tuple[IO[bytes], tuple[int, ...], np.dtype]]:
+    """The stream at an array's first value. np.load would first allocate whatever it claims."""
     try:
-        with np.load(file, allow_pickle=False) as archive:
-            return [archive[f"{split}_{kind}"] for split in SPLITS]
-    except (
-        OSError,
-        EOFError,
-        ValueError,
-        KeyError,
-        TypeError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
+        with zipfile.ZipFile(file) as archive, archive.open(f"{name}.npy") as stream:
+            npy = np.lib.format
+            is_first = npy.read_magic(stream) == (1, 0)
+            read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+            shape, by_column, dtype = read_header(stream)
+            if dtype.kind not in "biuf" or by_column or not shape:
+                raise ValueError(f"{name} is no array of plain numbers in row order")
+            yield stream, shape, dtype
+    except InputError:
+        raise
+    except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{file} is not a MedMNIST file: {error}") from error

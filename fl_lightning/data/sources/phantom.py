@@ -3,8 +3,11 @@ from numpy.typing import NDArray
 from scipy.special import expit
 
 from fl_lightning.data.catalog import Catalog, Source
-from fl_lightning.errors import require_at_least
+from fl_lightning.errors import require, require_at_least
+from fl_lightning.limits import MAX_CLASSES, MAX_IMAGES
 from fl_lightning.seeding import generator
+
+MAX_BYTES = 2**31
 
 
 class Phantom(Source):
@@ -31,6 +34,11 @@ class Phantom(Source):
         require_at_least(2, num_classes=num_classes)
         require_at_least(1, train_size=train_size, test_size=test_size)
         require_at_least(8, side=side)
+        count = train_size + test_size
+        require(
+            num_classes <= MAX_CLASSES and count <= MAX_IMAGES and count * side**2 <= MAX_BYTES,
+            f"Phantom's limit is {MAX_CLASSES} classes, {MAX_IMAGES:,} images and 2 GiB of pixels",
+        )
         self.num_classes = num_classes
         self.train_size = train_size
         self.test_size = test_size

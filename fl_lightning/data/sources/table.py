@@ -1,17 +1,27 @@
+import re
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
+from fl_lightning.console import with_progress
 from fl_lightning.data.catalog import SPLIT_SPELLINGS, Catalog, Source
-from fl_lightning.data.delimited import Row, read_rows
 from fl_lightning.data.finding import ImageFinder
 from fl_lightning.data.labels import Classes, rank_labels
+from fl_lightning.data.tables.rows import Row, read_rows
 from fl_lightning.errors import InputError, listing, require
 from fl_lightning.files import absolute
+from fl_lightning.spelling import unified
 
-PROBLEMS_SHOWN = 20
+SPREADSHEET_ERROR = re.compile(r"#(N/A|NV|[A-Z/0]+[!?]|#+)")
+ROUNDED_ID = re.compile(r"\d[.,]\d+[eE]\+\d+")
+PATIENT_COLUMNS = ("patient", "patient id", "patientid", "subject", "subject id")
+
+Problems = dict[int, list[str]]
+"""By the row's number."""
 
 
 class ImageTable(Source):
-    """A CSV or TSV table with one row per image.
+    """A CSV, TSV or .xlsx table with one row per image.
 
     Args:
         path: The table.
@@ -19,10 +29,11 @@ class ImageTable(Source):
         image_column: The column of paths or ids.
         label_column: The column of labels.
         group_column: A column, such as the patient, whose images stay in one client and one split.
-        client_column: The column of sites, for the Natural partition.
+        client_column: The column of sites, for the Natural partition and for scores by site.
         split_column: The column that says train, val or test. By default "split", if there is
             one; "" for none.
         root: The folder that the images are under. By default the table's.
+        sheet: A workbook's sheet. By default the one that has the columns.
     """
 
     def __init__(
@@ -35,6 +46,7 @@ class ImageTable(Source):
         client_column: str | None = None,
         split_column: str | None = None,
         root: str | Path | None = None,
+        sheet: str | None = None,
     ) -> None:
         self.path = absolute(path)
         self.classes = classes
@@ -44,60 +56,117 @@ class ImageTable(Source):
         self.client_column = client_column
         self.split_column = split_column
         self.root = None if root is None else absolute(root)
+        self.sheet = sheet
 
     def read(self) -> Catalog:
         require(self.path.is_file(), f"data.source.path is not a file: {self.path}")
         root = self.root or self.path.parent
         require(root.is_dir(), f"data.source.root is not a folder: {root}")
         named = (self.image_column, self.label_column, self.group_column, self.client_column)
+        columns = [name for name in (*named, self.split_column) if name]
         # Ignoring a table's own split would train on its test images.
-        rows = read_rows(
-            self.path, [name for name in (*named, self.split_column) if name], ["split"]
-        )
-        split_column = "split" if self.split_column is None else self.split_column
-        splits = [
-            SPLIT_SPELLINGS.get(row.cells.get(split_column, "train").lower(), "") for row in rows
+        optional = ["split"] * (self.split_column is None)
+        unused = PATIENT_COLUMNS if self.group_column is None else ()
+        rows = read_rows(self.path, columns, [*optional, *unused], self.sheet)
+        problems: Problems = defaultdict(list)
+        for row in rows:
+            for fault in self._faults(row):
+                problems[row.number].append(fault)
+        labels = [row.cells[self.label_column] for row in rows]
+        ranking = rank_labels([label for label in labels if _is_value(label)], self.classes)
+        for row, label in zip(rows, labels, strict=True):
+            if label in ranking.refused:
+                problems[row.number].append(ranking.refused[label])
+        files = find_images(rows, self.image_column, root, problems)
+        ranks = {
+            row.number: ranking.ranks.get(label) for row, label in zip(rows, labels, strict=True)
+        }
+        self._find_repeats(rows, files, ranks, problems)
+
+        notes = ranking.notes + [
+            f"The table has a column {name!r}. Unless data.source.group_column names it, "
+            "a patient's images can end up in training and in testing"
+            for name in unused
+            if name in rows[0].cells
         ]
-        problems = []
-        for row, split in zip(rows, splits, strict=True):
-            if not split:
-                given = row.cells[split_column]
-                problems.append((row.line, f"the split {given!r} is not train, val or test"))
-            needed = [self.label_column, self.group_column, split != "test" and self.client_column]
-            problems += [
-                (row.line, f"{name} is empty") for name in needed if name and not row.cells[name]
-            ]
-        files = find_images(self.path, rows, self.image_column, root, problems)
+        rows = [row for row in rows if row.number not in problems]
 
-        def column(name: str | None) -> list[str]:
-            return [row.cells[name] for row in rows] if name else []
+        def ids(name: str | None) -> list[str]:
+            values, respelt = unified([row.cells[name] for row in rows] if name else [])
+            if respelt:
+                notes.append(f"The column {name!r} is read with {listing(respelt)}")
+            return values
 
-        ranking = rank_labels(column(self.label_column), self.classes)
         return Catalog(
-            files,
-            ranking.ranks,
+            [files[row.number] for row in rows],
+            [ranking.ranks[row.cells[self.label_column]] for row in rows],
             ranking.classes,
-            column(self.image_column),
-            splits,
-            groups=column(self.group_column),
-            sites=column(self.client_column),
+            [row.cells[self.image_column] for row in rows],
+            [SPLIT_SPELLINGS[self._split(row).lower()] for row in rows],
+            groups=ids(self.group_column),
+            sites=ids(self.client_column),
             ordered=ranking.ordered,
+            notes=notes,
+            places=[f"row {row.number}" for row in rows],
+            problems=described(problems),
         )
 
+    def _split(self, row: Row) -> str:
+        return row.cells.get("split" if self.split_column is None else self.split_column, "train")
 
-def find_images(
-    table: Path, rows: list[Row], column: str, root: Path, problems: list[tuple[int, str]]
-) -> list[Path]:
-    """Each row's file. Refuses the table, row by row, for these and the caller's `problems`."""
-    finder = ImageFinder(root)
-    first_line: dict[Path, int] = {}
-    problems = list(problems)
-    for row in rows:
+    def _faults(self, row: Row) -> Iterator[str]:
+        split = SPLIT_SPELLINGS.get(self._split(row).lower())
+        if not split:
+            yield f"the split {self._split(row)!r} is not train, val or test"
+        for name in filter(None, (self.label_column, self.group_column, self.client_column)):
+            cell = row.cells[name]
+            if not cell and not (name == self.client_column and split == "test"):
+                yield f"{name} is empty"
+            elif SPREADSHEET_ERROR.fullmatch(cell):
+                yield f"{name} holds the spreadsheet's error {cell}"
+            elif name != self.label_column and ROUNDED_ID.fullmatch(cell):
+                yield f"{name} is {cell}, an id that a spreadsheet has rounded: format it as text"
+
+    def _find_repeats(
+        self,
+        rows: list[Row],
+        files: dict[int, Path],
+        ranks: dict[int, int | None],
+        problems: Problems,
+    ) -> None:
+        """Of rows that agree the first stands. Where they do not, none can be trusted."""
+        first_of: dict[Path, Row] = {}
+        for row in rows:
+            if row.number not in files:
+                continue
+            if (first := first_of.setdefault(files[row.number], row)) is row:
+                continue
+            same = ranks[first.number] == ranks[row.number]
+            for one, other in [(row, first)] if same else [(row, first), (first, row)]:
+                label = "" if same else f", with the label {other.cells[self.label_column]!r}"
+                problems[one.number].append(
+                    f"{one.cells[self.image_column]!r} is also in row {other.number}{label}"
+                )
+
+
+def find_images(rows: list[Row], column: str, root: Path, problems: Problems) -> dict[int, Path]:
+    """The file of each row that has one, by the row's number. The others join `problems`."""
+    finder, files = ImageFinder(root), {}
+    for row in with_progress(rows, len(rows), f"Finding {len(rows):,} images", announce=False):
         try:
-            line = first_line.setdefault(finder.find(row.cells[column]), row.line)
-            require(line == row.line, f"{row.cells[column]!r} is also in row {line}")
+            files[row.number] = finder.find(row.cells[column])
         except InputError as error:
-            problems.append((row.line, str(error)))
-    described = [f"row {line}: {problem}" for line, problem in sorted(problems)]
-    require(not problems, f"{table}: {listing(described, PROBLEMS_SHOWN, '; ')}")
-    return list(first_line)
+            problems.setdefault(row.number, []).append(str(error))
+    return files
+
+
+def described(problems: Problems, table: str = "") -> list[str]:
+    return [
+        f"{table} row {number}: {fault}".lstrip()
+        for number in sorted(problems)
+        for fault in problems[number]
+    ]
+
+
+def _is_value(cell: str) -> bool:
+    return bool(cell) and not SPREADSHEET_ERROR.fullmatch(cell)

@@ -42,7 +42,8 @@ class Bootstrap:
 
     def _resampled(self, run: Record) -> Resampled | None:
         if run not in self._runs:
-            self._runs[run] = self._resample(run) if self.resamples else None
+            possible = self.resamples and self.metric in SCORES
+            self._runs[run] = self._resample(run) if possible else None
         return self._runs[run]
 
     def _resample(self, run: Record) -> Resampled | None:

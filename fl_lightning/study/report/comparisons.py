@@ -5,14 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fl_lightning.scores import LOWER_IS_BETTER
 from fl_lightning.study.grid import Labels, shown
 from fl_lightning.study.report.bootstrap import Bootstrap
 from fl_lightning.study.report.layout import Setting, only, without
 from fl_lightning.study.report.records import Record
 from fl_lightning.study.report.score_tables import with_direction
 from fl_lightning.study.report.statistics import LEVEL, Paired, holm
-from fl_lightning.study.report.table import Row, Table
+from fl_lightning.study.report.table import Row, Table, lower_is_better
 
 FEWEST_SEEDS = 3
 ENOUGH_SEEDS = 5
@@ -52,11 +51,11 @@ def pair_up(settings: list[Setting], baseline: Labels) -> list[tuple[Setting, Se
 
 
 def comparison_tables(
-    settings: list[Setting], baseline: Labels, number: int, bootstrap: Bootstrap
+    pairs: list[tuple[Setting, Setting]], baseline: Labels, number: int, bootstrap: Bootstrap
 ) -> list[Table]:
     each = []
     pooled: dict[str, Comparison] = {}
-    for ours, theirs in pair_up(settings, baseline):
+    for ours, theirs in pairs:
         context = without(theirs.labels, baseline)
         title = shown(without(ours.labels, context))
         each.append(Comparison(title, shown(context) or title, [(ours, theirs)]))
@@ -75,7 +74,7 @@ def verdict(test: Paired, corrected: float, metric: str) -> str:
     if not test.count:
         return "missing"
     if test.count >= FEWEST_SEEDS and corrected < 1 - LEVEL:
-        return "better" if (test.mean < 0) == (metric in LOWER_IS_BETTER) else "worse"
+        return "better" if (test.mean < 0) == lower_is_better(metric) else "worse"
     if test.count > 1 and math.isnan(test.p) and test.mean == 0:
         return "equal scores"
     return "too few seeds to tell" if test.count < ENOUGH_SEEDS else "no clear difference"

@@ -1,11 +1,13 @@
 """Deciding what a report holds."""
 
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from fl_lightning.scores import NEED_ORDER, SCORES
 from fl_lightning.study.grid import shown
 from fl_lightning.study.report import score_tables
+from fl_lightning.study.report.averages import averages_table, axes_of_folds
 from fl_lightning.study.report.bootstrap import Bootstrap
 from fl_lightning.study.report.canvas import Picture
 from fl_lightning.study.report.comparisons import comparison_tables, pair_up
@@ -14,7 +16,7 @@ from fl_lightning.study.report.fairness import fairness_warnings
 from fl_lightning.study.report.layout import Layout, gather, without
 from fl_lightning.study.report.records import Record, Records
 from fl_lightning.study.report.settings import ReportSettings
-from fl_lightning.study.report.table import Row, Table
+from fl_lightning.study.report.table import Row, Table, plain_metric
 from fl_lightning.study.report.time_tables import time_tables
 from fl_lightning.study.report.tuning import tune
 
@@ -37,15 +39,16 @@ class Report:
 
 
 def compile_report(records: Records, resamples: int | None, figures: bool) -> Report:
-    roles = ReportSettings.of(records.report, records.axes)
+    folds = axes_of_folds(records)
+    roles = ReportSettings.of(records.report, records.axes, folds)
     metrics = roles.metrics or _usual_metrics(records.runs[0])
     settings, tuning = gather(records.runs, records.axes), []
     if roles.tune:
         settings, table = tune(settings, roles.tune, metrics[0])
         tuning = [table]
     layout = Layout(settings, without(records.axes, roles.tune), roles)
-    pairs = [pair for baseline in roles.baseline for pair in pair_up(settings, baseline)]
-    warnings = records.warnings + fairness_warnings(layout, pairs)
+    pairs = [pair_up(settings, baseline) for baseline in roles.baseline]
+    warnings = records.warnings + fairness_warnings(layout, chain(*pairs))
     if resamples is None:
         resamples = DEFAULT_RESAMPLES
         if sum(len(setting.done) for setting in settings) > MAX_RUNS_RESAMPLED:
@@ -56,30 +59,34 @@ def compile_report(records: Records, resamples: int | None, figures: bool) -> Re
             )
     bootstrap = Bootstrap(metrics[0], resamples)
     differences = [
-        comparison_tables(settings, baseline, number, bootstrap)
-        for number, baseline in enumerate(roles.baseline, 1)
+        comparison_tables(own, baseline, number, bootstrap)
+        for number, (baseline, own) in enumerate(zip(roles.baseline, pairs, strict=True), 1)
     ]
     scores = [score_tables.metric_table(layout, metric) for metric in metrics]
+    averages = averages_table(layout, folds, metrics)
     chapters = {
         "Tuning": tuning,
         "Scores": [
+            averages,
             *scores,
             score_tables.centralised_table(layout, metrics),
             score_tables.all_metrics_table(layout, metrics),
         ],
         "Differences": [table for tables in differences for table in tables],
+        "Sites": [score_tables.site_table(layout, plain_metric(metrics[0]))],
         "Classes": [score_tables.recall_table(layout)],
         "Learning": [],
         "Time": time_tables(layout),
         "Missing runs": [_missing_table(records.runs)],
     }
+    headline = [*tuning, scores[0], averages, *chapters["Sites"], *(d[0] for d in differences)]
     done = sum(bool(run.results) for run in records.runs)
     return Report(
         name=records.name,
         summary=f"{done:,} of {len(records.runs):,} runs have finished",
         warnings=warnings,
         tables={title: [t for t in tables if t.sections] for title, tables in chapters.items()},
-        headline=[t for t in (*tuning, scores[0], *(d[0] for d in differences)) if t.sections],
+        headline=[table for table in headline if table.sections],
         pictures=draw_all(layout, metrics) if figures and done else {},
         runs=[_run_row(run, records) for run in records.runs],
     )

@@ -14,6 +14,7 @@ from fl_lightning.study.report.canvas import REPORT_STYLE, Picture
 from fl_lightning.study.report.class_figures import confusion_figures, partition_figure
 from fl_lightning.study.report.layout import Layout
 from fl_lightning.study.report.score_figures import heterogeneity_figure, learning_curves
+from fl_lightning.study.report.table import plain_metric
 
 # Reports are often made on a login node, which others share.
 MAX_PROCESSES = 4
@@ -26,7 +27,7 @@ _inherited: list[Job] = []
 def draw_all(layout: Layout, metrics: list[str]) -> dict[str, list[Picture]]:
     """By chapter."""
     jobs: list[tuple[str, Job]] = [
-        ("Learning", partial(learning_curves, layout, metrics[0])),
+        ("Learning", partial(learning_curves, layout, plain_metric(metrics[0]))),
         ("Classes", partial(partition_figure, layout)),
         ("Classes", partial(confusion_figures, layout)),
         *(("Scores", partial(heterogeneity_figure, layout, metric)) for metric in metrics),

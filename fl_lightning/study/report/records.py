@@ -17,10 +17,11 @@ from numpy.typing import NDArray
 from fl_lightning.errors import InputError, require
 from fl_lightning.files import read_text
 from fl_lightning.formats import read_stored
-from fl_lightning.settings import Config, experiment_settings, short_name
+from fl_lightning.settings import Config, experiment_settings, short_if_shipped
 from fl_lightning.study.file import as_text
 from fl_lightning.study.grid import Labels, shown
 from fl_lightning.study.plan import PLAN, Plan
+from fl_lightning.study.report.table import WORST_SITE, plain_metric
 from fl_lightning.study.status import change_since
 
 CENTRALISED = "Centralised"
@@ -51,12 +52,18 @@ class Record:
         return "+".join(n for n in names if n not in ("FedAvg", "EarlyStopping")) or "FedAvg"
 
     def score(self, metric: str, split: str = "test") -> float:
-        """`metric` may also be `recall/<class>` or `seconds`."""
+        """`metric` may also be `recall/<class>`, `<metric>/<site>` or `seconds`."""
         if metric == "seconds":
             return self.results["totals"]["round_seconds"]
         name, _, label = metric.partition("/")
-        scores = self.results[split]
-        value = scores["per_class_recall"][int(label)] if name == "recall" else scores.get(name)
+        if name == "recall":
+            value = self.results[split]["per_class_recall"][int(label)]
+        elif label:
+            value = self.results.get("test_by_site", {}).get(label, {}).get(name)
+        elif name.startswith(WORST_SITE):
+            value = self.results.get("test_worst_site", {}).get(plain_metric(name), {}).get("value")
+        else:
+            value = self.results[split].get(name)
         return math.nan if value is None else value
 
     def rounds(self, file: Path | None = None) -> list[dict[str, Any]]:
@@ -162,9 +169,7 @@ def _infer_labels(runs: list[Record]) -> None:
             axis = key if stamped else usual.get(key, key)
             for run in runs:
                 if key in run.settings:
-                    text = as_text(run.settings[key])
-                    is_class = text.startswith(("fl_lightning.", "torch."))
-                    run.labels[axis] = short_name(text) if is_class else text
+                    run.labels[axis] = short_if_shipped(as_text(run.settings[key]))
 
 
 def _natural_order(label: str) -> tuple[int, float, str]:

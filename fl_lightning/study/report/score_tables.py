@@ -3,12 +3,19 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from fl_lightning.scores import LOWER_IS_BETTER
 from fl_lightning.study.report.layout import Layout, Setting, joined
 from fl_lightning.study.report.published import published
-from fl_lightning.study.report.table import METRIC_TITLES, Row, Stat, Table
+from fl_lightning.study.report.table import (
+    METRIC_TITLES,
+    WORST_SITE,
+    Row,
+    Stat,
+    Table,
+    lower_is_better,
+)
 
 OVER_SEEDS = "Mean ± standard deviation over seeds."
+MAX_SITES = 50
 
 Source = tuple[Setting | None, str]
 """The setting and the metric that a cell shows."""
@@ -16,7 +23,7 @@ Sections = list[tuple[str, list[tuple[str, list[Source]]]]]
 
 
 def with_direction(metric: str) -> str:
-    return f"{METRIC_TITLES[metric]} {'↓' if metric in LOWER_IS_BETTER else '↑'}"
+    return f"{METRIC_TITLES[metric]} {'↓' if lower_is_better(metric) else '↑'}"
 
 
 def metric_table(layout: Layout, metric: str) -> Table:
@@ -78,6 +85,31 @@ def recall_table(layout: Layout) -> Table:
     return table
 
 
+def site_table(layout: Layout, metric: str) -> Table:
+    sections: Sections = []
+    for block in layout.blocks:
+        for row in layout.rows:
+            settings = [layout.at(block, row, column) for column in layout.columns]
+            runs = [run for setting in settings if setting for run in setting.done.values()]
+            sites = [*dict.fromkeys(s for run in runs for s in run.results.get("test_by_site", ()))]
+            # With one site, the table would repeat the test score.
+            if len(sites) > 1:
+                metrics = [(site, f"{metric}/{site}") for site in sites if len(sites) <= MAX_SITES]
+                lines = [
+                    (title, [(setting, name) for setting in settings])
+                    for title, name in (*metrics, ("Worst site", WORST_SITE + metric))
+                ]
+                sections.append((joined(block, row), lines))
+    table = _table(
+        "sites", f"Test {with_direction(metric)} by site", ["", *layout.columns], sections
+    )
+    table.notes.append(
+        "The worst site is found in each run. Where there is no global model, a site that is a "
+        "client is scored by its own."
+    )
+    return table
+
+
 def _by_metric(
     name: str, title: str, layout: Layout, settings: list[Setting], metrics: Sequence[str]
 ) -> Table:
@@ -128,7 +160,7 @@ def _table(
 
 def _mark_best(stats: Iterable[tuple[Stat, str]]) -> None:
     ranked = [
-        (stat.mean if metric in LOWER_IS_BETTER else -stat.mean, stat)
+        (stat.mean if lower_is_better(metric) else -stat.mean, stat)
         for stat, metric in stats
         if math.isfinite(stat.mean)
     ]

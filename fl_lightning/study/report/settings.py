@@ -1,13 +1,14 @@
 """The `report` section of a study. Light to import."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from fl_lightning.errors import require, suggestion
 from fl_lightning.scores import SCORES
-from fl_lightning.study.file import as_text
+from fl_lightning.study.file import as_list, as_text
 from fl_lightning.study.grid import Axes, Labels, known_labels
+from fl_lightning.study.report.table import METRIC_TITLES, WORST_SITE
 
 
 @dataclass(frozen=True)
@@ -31,26 +32,30 @@ class ReportSettings:
     tune: list[str]
 
     @classmethod
-    def of(cls, given: Mapping[str, Any], axes: Axes) -> Self:
+    def of(cls, given: Mapping[str, Any], axes: Axes, test_axes: Sequence[str] = ()) -> Self:
+        """`test_axes` change the test images, and so get no role that the user did not give."""
         known = [field.name for field in fields(cls)]
         for key in given:
             require(key in known, f"unknown key report.{key}{suggestion(key, known)}")
         tune = _texts(given.get("tune"))
         known_labels(dict.fromkeys(tune, ()), axes, "report.tune")
         shown = {axis: labels for axis, labels in axes.items() if axis not in tune}
-        roles = _roles(given, shown)
+        roles = _roles(given, shown, test_axes)
         metrics = _texts(given.get("metrics"))
         for name in metrics:
-            require(name in SCORES, f"report.metrics: {name} is not one of {', '.join(SCORES)}")
+            require(
+                name in METRIC_TITLES,
+                f"report.metrics: {name} is not one of {', '.join(SCORES)}, "
+                f"with or without {WORST_SITE} in front",
+            )
         columns = roles["columns"]
         default = [{columns: _usual_baseline(axes[columns])}] if columns else []
-        baselines = given.get("baseline", default) or []
-        baselines = baselines if isinstance(baselines, list) else [baselines]
+        baselines = as_list(given.get("baseline", default) or None)
         baseline = [_baseline(entry, shown) for entry in baselines]
         return cls(**roles, metrics=metrics, baseline=baseline, tune=tune)
 
 
-def _roles(given: Mapping[str, Any], axes: Axes) -> dict[str, str | None]:
+def _roles(given: Mapping[str, Any], axes: Axes, test_axes: Sequence[str]) -> dict[str, str | None]:
     head = "head" if "head" in axes else "model.head"
     usual = {"columns": "method", "rows": head, "heterogeneity": "partition"}
     roles = {role: given[role] and as_text(given[role]) for role in usual if role in given}
@@ -62,7 +67,8 @@ def _roles(given: Mapping[str, Any], axes: Axes) -> dict[str, str | None]:
             roles[role] = axis
     for role in ("columns", "heterogeneity", "rows"):
         if role not in roles:
-            roles[role] = next((axis for axis in axes if axis not in roles.values()), None)
+            taken = (*roles.values(), *test_axes)
+            roles[role] = next((axis for axis in axes if axis not in taken), None)
     return roles
 
 
@@ -80,4 +86,4 @@ def _baseline(entry: Any, axes: Axes) -> Labels:
 
 
 def _texts(value: Any) -> list[str]:
-    return [*map(as_text, value if isinstance(value, list) else [value])] if value else []
+    return [*map(as_text, as_list(value or None))]

@@ -7,6 +7,8 @@ from typing import Self
 
 import numpy as np
 
+from fl_lightning.scores import LOWER_IS_BETTER
+
 METRIC_TITLES = {
     "auoc": "A_UOC",
     "mae": "MAE",
@@ -16,6 +18,18 @@ METRIC_TITLES = {
     "quadratic_kappa": "Quadratic κ",
     "accuracy": "Accuracy",
 }
+WORST_SITE = "worst_site_"
+METRIC_TITLES |= {
+    WORST_SITE + name: f"Worst site's {title}" for name, title in METRIC_TITLES.items()
+}
+
+
+def plain_metric(metric: str) -> str:
+    return metric.removeprefix(WORST_SITE)
+
+
+def lower_is_better(metric: str) -> bool:
+    return plain_metric(metric) in LOWER_IS_BETTER
 
 
 @dataclass

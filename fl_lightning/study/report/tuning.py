@@ -4,11 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from fl_lightning.scores import LOWER_IS_BETTER
 from fl_lightning.study.grid import shown
 from fl_lightning.study.report.layout import Setting, only, without
 from fl_lightning.study.report.score_tables import with_direction
-from fl_lightning.study.report.table import Row, Stat, Table
+from fl_lightning.study.report.table import Row, Stat, Table, lower_is_better, plain_metric
 
 
 def tune(settings: list[Setting], axes: list[str], metric: str) -> tuple[list[Setting], Table]:
@@ -19,7 +18,9 @@ def tune(settings: list[Setting], axes: list[str], metric: str) -> tuple[list[Se
     winners: list[Setting] = []
     rows: list[Row] = []
     for title, candidates in rivals.items():
-        scores = {one: own for one in candidates if (own := one.scores(metric, "val"))}
+        scores = {
+            one: own for one in candidates if (own := one.scores(plain_metric(metric), "val"))
+        }
         # A setting must not win because only its easy seeds have finished.
         seeds = sorted(set.intersection(*map(set, scores.values()))) if scores else []
         rest = without(candidates[0].labels, axes)
@@ -30,14 +31,17 @@ def tune(settings: list[Setting], axes: list[str], metric: str) -> tuple[list[Se
             rows.append([title, "none: no seed has validation scores to compare", finished, "", ""])
             continue
         means = {one: np.mean([own[seed] for seed in seeds]) for one, own in scores.items()}
-        best = (min if metric in LOWER_IS_BETTER else max)(means, key=lambda one: means[one])
+        best = (min if lower_is_better(metric) else max)(means, key=lambda one: means[one])
         winners.append(Setting(rest, best.runs))
         validation = Stat.of([scores[best][seed] for seed in seeds], 3, planned=len(best.runs))
         rows.append(
             [title, shown(only(best.labels, axes)), finished, validation, best.stat(metric)]
         )
     header = ["", "Chosen", "Settings finished"]
-    header += [f"{split} {with_direction(metric)}" for split in ("Validation", "Test")]
+    header += [
+        f"Validation {with_direction(plain_metric(metric))}",
+        f"Test {with_direction(metric)}",
+    ]
     note = (
         "Chosen by the mean validation score over the seeds that all candidates have finished. "
         "The other tables show the chosen settings only."

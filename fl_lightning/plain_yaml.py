@@ -8,6 +8,7 @@ import yaml
 
 from fl_lightning.errors import InputError, require
 from fl_lightning.files import read_text
+from fl_lightning.limits import require_file_within
 
 MAX_BYTES = 2**20
 MAX_VALUES = 100_000
@@ -16,9 +17,18 @@ SCALARS = {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
     "int": r"[-+]?(0|[1-9][0-9]{0,30})",
-    "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
+    "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+|\.inf)",
     "merge": r"<<",
 }
+# Of editors, word processors and web pages. YAML would misread them, or complain further down.
+SLIPS = {
+    r"^[ -]*\xa0|:\xa0": "replace the no-break space with a plain one",
+    r"^ *\t\s*+\S": "indent with spaces, not tabs",
+    r"(^ *+-?|[:\[{]) *+[“”‘’„]": "replace the curly quotes with straight ones",
+}
+BACKSLASH = "within double quotes a backslash is an escape: use single quotes, or slashes"
+# What the backslashes of a Windows path can become.
+MANGLED_PATH = re.compile(r"\S[\0-\t\v-\x1f]")
 
 
 class _Loader(yaml.SafeLoader):
@@ -29,14 +39,25 @@ for _name, _pattern in SCALARS.items():
     _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_name}", re.compile(f"({_pattern})$"), None)
 
 
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+_Dumper.add_representer(
+    str, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, style='"')
+)
+
+
 def read_yaml(path: Path) -> Any:
     """Keys stay as they were written, and none may stand twice."""
-    require(path.stat().st_size <= MAX_BYTES, f"{path} is larger than the limit of 1 MiB")
+    require_file_within(path, MAX_BYTES)
     text = read_text(path)
-    # Pasted from a web page. YAML would take it for part of a key, and complain further down.
-    if found := re.search(r"^[ -]*\xa0|^[^#\n]*:\xa0", text, re.MULTILINE):
-        line = text.count("\n", 0, found.end()) + 1
-        raise InputError(f"{path}, line {line}: replace the no-break space with a plain one")
+    for number, line in enumerate(text.splitlines(), 1):
+        for pattern, remedy in SLIPS.items():
+            require(
+                not re.search(pattern, line.partition("#")[0]), f"{path}, line {number}: {remedy}"
+            )
     try:
         loader = _Loader(text)
         if (root := loader.get_single_node()) is None:
@@ -46,8 +67,16 @@ def read_yaml(path: Path) -> Any:
     except InputError:
         raise
     except (yaml.YAMLError, ValueError, RecursionError) as error:
+        if isinstance(error, RecursionError):
+            raise InputError(f"{path} is nested deeper than the limit of {MAX_DEPTH}") from None
         reason = " ".join(str(error).replace('in "<unicode string>",', "at").split())
-        raise InputError(f"{path} is not valid YAML: {reason}") from error
+        hint = f" ({BACKSLASH})" if "escape" in reason else ""
+        raise InputError(f"{path} is not valid YAML: {reason}{hint}") from error
+
+
+def as_yaml(content: Any) -> str:
+    """With all text in quotes, so that any reader of YAML takes it as it is meant."""
+    return yaml.dump(content, Dumper=_Dumper, sort_keys=False)
 
 
 def _inspect(root: yaml.Node, path: Path) -> None:
@@ -58,7 +87,12 @@ def _inspect(root: yaml.Node, path: Path) -> None:
         count += 1
         require(count <= MAX_VALUES, f"{path} holds more than the limit of {MAX_VALUES:,} values")
         require(depth <= MAX_DEPTH, f"{path} is nested deeper than the limit of {MAX_DEPTH}")
-        if isinstance(node, yaml.SequenceNode):
+        if isinstance(node, yaml.ScalarNode) and node.style == '"':
+            require(
+                not MANGLED_PATH.search(node.value),
+                f"{path}, line {node.start_mark.line + 1}: {BACKSLASH}",
+            )
+        elif isinstance(node, yaml.SequenceNode):
             pending += [(item, depth + 1) for item in node.value]
         elif isinstance(node, yaml.MappingNode):
             seen = set()

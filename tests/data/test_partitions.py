@@ -16,7 +16,7 @@ from fl_lightning.data import (
     MinorityClasses,
     Natural,
 )
-from fl_lightning.data.splitting import lay_out
+from fl_lightning.data.splitting import Splitting, lay_out
 
 CSAWM_COUNTS = [708, 1191, 1274, 1811, 1750, 1024, 811, 954]
 CIFAR_LABELS = np.arange(50_000) % 10
@@ -29,9 +29,9 @@ def counts(partition, labels, seed=0):
     return np.array([np.bincount(part, minlength=classes) for part in held])
 
 
-def layout(labels, partition, val_fraction=None, seed=0, **columns):
+def layout(labels, partition, val_fraction=None, seed=0, splitting=None, **columns):
     catalog = Catalog(["x"] * len(labels), labels, range(max(labels) + 1), **columns)
-    return lay_out(catalog, partition, val_fraction, 0.2, seed, 0)
+    return lay_out(catalog, partition, splitting or Splitting(val_fraction), seed)
 
 
 def test_bernoulli_dirichlet_gives_the_papers_45_tables(reference_data):
@@ -139,6 +139,67 @@ def test_groups_stay_in_one_client_and_one_split(more, seed):
     assert len(set(zip(groups, dealt.owners, dealt.splits, strict=True))) == 31
 
 
+PATIENTS = st.lists(st.tuples(st.integers(0, 3), st.integers(1, 3)), min_size=24, max_size=60)
+PARTITIONS = [IID(3), Dirichlet(0.1), BernoulliDirichlet(1, 0.5), LabelSubset(), Natural()]
+
+
+def hospital(patients):
+    """Each patient has a grade and a number of images, and is at one of three sites."""
+    groups = [number for number, (_, count) in enumerate(patients) for _ in range(count)]
+    labels = [1, *(patients[group][0] for group in groups[1:])]
+    return labels, {"groups": groups, "sites": [group % 3 for group in groups]}
+
+
+@given(PATIENTS, st.sampled_from(PARTITIONS), st.integers(2, 5), st.integers(0, 99))
+def test_folds_test_each_patient_once_and_train_on_all_others(patients, partition, folds, seed):
+    labels, columns = hospital(patients)
+    tested = []
+    for fold in range(folds):
+        splitting = Splitting(folds=folds, fold=fold)
+        dealt = layout(labels, partition, seed=seed + fold, splitting=splitting, **columns)
+        places = set(zip(columns["groups"], dealt.owners, dealt.splits, strict=True))
+        assert len(places) == len(patients)
+        assert ((dealt.owners == -1) == (dealt.splits == "test")).all()
+        tested.append([group for group, _, split in places if split == "test"])
+    assert sorted(group for fold in tested for group in fold) == list(range(len(patients)))
+    assert np.ptp([len(fold) for fold in tested]) <= 1
+
+
+@given(PATIENTS, st.sampled_from(PARTITIONS), st.integers(0, 2))
+def test_a_held_out_site_is_the_whole_test_set(patients, partition, site):
+    labels, columns = hospital(patients)
+    dealt = layout(labels, partition, splitting=Splitting(held_out_site=site), **columns)
+    away = np.array(columns["sites"]) == site
+    assert ((dealt.splits == "test") == away).all()
+    assert ((dealt.owners == -1) == away).all()
+
+
+@given(PATIENTS)
+def test_a_drawn_test_split_has_images_of_every_site(patients):
+    labels, columns = hospital(patients)
+    dealt = layout(labels, Natural(), **columns)
+    assert set(np.array(columns["sites"])[dealt.splits == "test"]) == {0, 1, 2}
+
+
+@pytest.mark.parametrize("splitting", [Splitting(folds=2), Splitting(held_out_site="B")])
+def test_the_sources_own_test_images_are_never_trained_on(splitting):
+    splits = ["train"] * 8 + ["test"] * 2
+    dealt = layout([0, 1] * 5, Natural(), splitting=splitting, splits=splits, sites="aaaabbbbaa")
+    assert (dealt.splits[8:].tolist(), dealt.owners[8:].tolist()) == (["", ""], [-1, -1])
+    assert any(note.startswith("2 of the source's own test images") for note in dealt.notes)
+
+
+def test_a_group_in_two_splits_or_clients_is_kept_in_one():
+    columns = {"groups": "abbcda", "sites": "xxyyyx", "splits": ["train"] * 5 + ["test"]}
+    dealt = layout([0, 1] * 3, Natural(), 0, **columns)
+    assert dealt.problems == [
+        "0: the group 'a' is in two splits: train here, and test in 5",
+        "2: the group 'b' is in two clients: y here, and x in 1",
+    ]
+    assert dealt.splits.tolist() == ["", "train", "", "train", "train", "test"]
+    assert dealt.owners.tolist() == [-1, 0, -1, 1, 1, -1]
+
+
 def test_natural_clients_are_in_numeric_order():
     splits = ["train"] * 3 + ["test"]
     dealt = layout([0, 1, 0, 1], Natural(), splits=splits, sites=["10", "2", "Oslo", "Rome"])
@@ -152,8 +213,10 @@ def test_natural_clients_are_in_numeric_order():
         (IID(4), {}, "num_clients is 4, but there are only 3 images"),
         (Natural(), {}, "needs data.source.client_column"),
         (MinorityClasses([2], num_clients=2), {}, "ranks from 0 to 1"),
-        (IID(2), {"groups": list("abca")}, "two splits: a"),
-        (Natural(), {"groups": list("abbc"), "sites": list("xxyy")}, "two clients: b"),
+        (IID(2), {"splitting": Splitting(held_out_site="x")}, "needs data.source.client_column"),
+        (IID(2), {"splitting": Splitting(held_out_site="z"), "sites": "xxyy"}, "not one of x, y"),
+        (IID(2), {"splitting": Splitting(held_out_site="x"), "sites": "xxxx"}, "the only site"),
+        (IID(2), {"splitting": Splitting(folds=4)}, "folds is 4, with only 3"),
     ],
 )
 def test_impossible_partitions_are_refused(partition, columns, message):

@@ -1,12 +1,11 @@
 import hashlib
 import pickle
 import tarfile
-import unicodedata
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import write_csawm, write_folders, write_image
+from support import write_csawm, write_folders
 
 from fl_lightning import FederatedData, InputError
 from fl_lightning.data import (
@@ -14,7 +13,6 @@ from fl_lightning.data import (
     CSAWM,
     IID,
     ImageFolder,
-    ImageTable,
     MedMNIST,
     Natural,
     Phantom,
@@ -45,14 +43,13 @@ class RunsCode:
 )
 def test_labels_become_ranks(labels, classes, names, ranks):
     ranking = rank_labels(labels, classes)
-    assert (ranking.classes, ranking.ranks, ranking.ordered) == (names, ranks, True)
+    assert (ranking.classes, ranking.ordered) == (names, True)
+    assert [ranking.ranks[label] for label in labels] == ranks
 
 
 @pytest.mark.parametrize(
     ("labels", "classes", "message"),
     [
-        (["1", "2", "?"], None, r"mix numbers with '\?'"),
-        (["a", "b", "c"], ["a", "b"], "lacks the labels 'c'"),
         (["a", "b"], ["a", "b", "A"], "twice"),
         (["1", "20240101"], None, "more than 1000 grades"),
     ],
@@ -60,6 +57,20 @@ def test_labels_become_ranks(labels, classes, names, ranks):
 def test_unclear_labels_are_refused(labels, classes, message):
     with pytest.raises(InputError, match=message):
         rank_labels(labels, classes)
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes", "message"),
+    [
+        (["1", "2", "NA"], None, "the label 'NA' is a word among numbers"),
+        (["a", "b", "3"], None, "the label '3' is a number among words"),
+        (["a", "b", "c"], ["a", "b"], "the label 'c' is not in data.source.classes"),
+    ],
+)
+def test_a_stray_label_is_no_class(labels, classes, message):
+    ranking = rank_labels(labels, classes)
+    assert list(ranking.ranks) == labels[:2]
+    assert message in ranking.refused[labels[2]]
 
 
 def test_phantom_is_seeded_and_imbalanced():
@@ -85,87 +96,16 @@ def test_folders_keep_the_training_numbering_and_ignore_litter():
         ("train", 9),
         ("val", 9),
     ]
-    assert catalog.notes == []
+    assert [note[:39] for note in catalog.notes] == ["No image has the grades 3, 4, 5, 6, 7 ("]
 
 
 def test_folders_say_what_they_leave_out():
     write_folders("set", ["a", "b", "c"], splits=[""])
-    Path("set/a/scan.dcm").touch()
+    Path("set/a/scan.nii").touch()
     catalog = ImageFolder("set").read()
     assert len(catalog.labels) == 18
     assert not catalog.ordered
-    assert "a/scan.dcm" in catalog.notes[0]
-
-
-CLEAN_TABLE = "image,label,site\na.png,1,Malmö\nb.png,3,Oslo\n"
-
-
-@pytest.mark.parametrize(
-    "saved",
-    [
-        CLEAN_TABLE.encode(),
-        CLEAN_TABLE.replace(",", ";").replace(";3", ";3,0").encode("cp1252"),
-        CLEAN_TABLE.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
-        ("sep=;\n" + CLEAN_TABLE.replace(",", ";")).encode("utf-8-sig"),
-        ("Knee study, 2024\n\n" + CLEAN_TABLE.replace("\nb", "\n,,\nb") + "\n\n").encode(),
-        CLEAN_TABLE.replace("image,label", ' Image , "LABEL"').encode(),
-    ],
-)
-def test_tables_as_spreadsheets_save_them(saved):
-    files = [write_image(name).absolute() for name in ("a.png", "b.png")]
-    Path("labels.csv").write_bytes(saved)
-    catalog = ImageTable("labels.csv", client_column="site").read()
-    assert catalog.images == files
-    assert catalog.labels.tolist() == [0, 2]
-    assert catalog.sites == ["Malmö", "Oslo"]
-
-
-def test_a_tables_images_are_found_under_root():
-    names = ["val/265/265_l1.jpg", "deep/007.png", unicodedata.normalize("NFD", "café 1.png")]
-    files = [write_image(Path("scans", name)).absolute() for name in names]
-    Path("t.csv").write_text("id,grade\n\\val\\265\\265_l1.jpg,0\n007,1\ncafé 1.png,1", "utf-8")
-    assert ImageTable("t.csv", None, "id", "grade", root="scans").read().images == files
-
-
-def test_a_tables_own_split_column_is_followed():
-    write_image("a.png"), write_image("b.png")
-    Path("t.csv").write_text("image,label,split\na.png,0,Train\nb.png,1,test")
-    assert ImageTable("t.csv").read().splits == ["train", "test"]
-    assert ImageTable("t.csv", split_column="").read().splits == ["train", "train"]
-
-
-def test_a_tables_problems_are_all_named_by_row():
-    for name in ("a.png", "b.png", "x/c.png", "y/c.png"):
-        write_image(name)
-    Path("t.csv").write_text(
-        "image,label,split\na.png,0,train\ngone.png,1,train\nb.png,,dev\na.png,1,test\nc,1,test"
-    )
-    with pytest.raises(InputError) as refusal:
-        ImageTable("t.csv").read()
-    for problem in (
-        "row 3: no image 'gone.png'",
-        "row 4: label is empty",
-        "row 4: the split 'dev'",
-        "row 5: 'a.png' is also in row 2",
-        "row 6: 'c' could be any of x/c.png, y/c.png",
-    ):
-        assert problem in str(refusal.value)
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("image,grade\na.png,1", "no column 'label'; its header seems to be: image, grade"),
-        ("image,label\na.png,2,5", "row 2: more cells than the header"),
-        ("image,label,Label\na.png,1,2", "more than one column named 'label'"),
-        ("image,label\n", "no rows"),
-        ("", "is empty"),
-    ],
-)
-def test_unclear_tables_are_refused(text, message):
-    Path("t.csv").write_text(text)
-    with pytest.raises(InputError, match=message):
-        ImageTable("t.csv").read()
+    assert "a/scan.nii" in catalog.notes[0]
 
 
 @pytest.mark.parametrize("images", ["images/preprocessed", "preprocessed"])

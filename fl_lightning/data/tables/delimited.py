@@ -1,0 +1,50 @@
+"""CSV and TSV files."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+from fl_lightning.data.tables.reading import Reading
+from fl_lightning.errors import InputError, require
+from fl_lightning.files import read_text
+from fl_lightning.limits import MAX_IMAGES
+
+SEPARATORS = ",;\t|"
+# What makes Excel keep the zeros of an id.
+QUOTED_FORMULA = re.compile(r'="(.*)"')
+
+
+def delimited_readings(path: Path) -> list[Reading]:
+    """One for each separator that the file may have."""
+    text = read_text(path).rstrip("\x1a")
+    lines = max(text.count("\n"), text.count("\r"))
+    require(lines <= MAX_IMAGES, f"{path} has {lines:,} rows, and the limit is {MAX_IMAGES:,}")
+    declared = re.match(r'"?sep=(.)"?[ \t,;]*[\r\n]', text, re.IGNORECASE)
+    # Unlike a StringIO, which takes four bytes a character, this is never copied.
+    raw = text.encode()
+    return [
+        Reading(partial(_records, path, raw, separator), separator=separator)
+        for separator in (declared[1] if declared else SEPARATORS)
+    ]
+
+
+def _records(path: Path, raw: bytes, separator: str) -> Iterator[list[str]]:
+    lines, again = (io.TextIOWrapper(io.BytesIO(raw), "utf-8", newline="") for _ in range(2))
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    read = 0
+    try:
+        for cells in reader:
+            own = list(islice(again, reader.line_num - read))
+            # A stray quote would silently swallow the rows after it.
+            if len(own) > 1:
+                next(csv.reader(own, delimiter=separator, skipinitialspace=True, strict=True))
+            read = reader.line_num
+            yield [found[1] if (found := QUOTED_FORMULA.fullmatch(c)) else c for c in cells]
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, line {read + 1}: a quote is not closed, or a cell is too long ({error})"
+        ) from error

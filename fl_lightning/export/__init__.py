@@ -1,0 +1,1 @@
+"""A trained model in a form that needs nothing of this project."""
