@@ -1,0 +1,63 @@
+"""Lists the public interface, a line for each thing that a user's program can rely on.
+
+To add to the pinned list: python tests/interface.py > tests/stored/interface.txt
+"""
+
+import dataclasses
+import inspect
+from importlib import import_module
+
+from fl_lightning.__main__ import COMMANDS, STUDY_COMMANDS
+from fl_lightning.presets import presets, studies
+from fl_lightning.study import dashboard, file, sweep
+from fl_lightning.study.report import command as report
+from fl_lightning.study.report.settings import ReportSettings
+from fl_lightning.study.slurm import Batch
+
+PACKAGES = ("", ".callbacks", ".data", ".hooks", ".metrics", ".models")
+
+
+def interface():
+    """The keys of configs, and the options of the other commands, are these classes' arguments."""
+    for package in PACKAGES:
+        module = import_module(f"fl_lightning{package}")
+        for name in module.__all__:
+            yield (path := f"{module.__name__}.{name}")
+            if inspect.isclass(cls := getattr(module, name)):
+                yield from _members(path, cls)
+    yield from (f"command {name}" for name in COMMANDS)
+    for name, module in zip(STUDY_COMMANDS, (sweep, report, dashboard), strict=True):
+        yield from (f"command {name} {flag}" for flag in module._parser()._option_string_actions)
+    yield from (f"preset {name}" for name in presets() | studies())
+    yield from (f"study key {key}" for key in (*file.LAYER_KEYS, *file.STUDY_KEYS))
+    yield from (f"study key report.{field.name}" for field in dataclasses.fields(ReportSettings))
+    own = (field.name for field in dataclasses.fields(Batch) if field.name != "options")
+    yield from (f"study key slurm.{name}" for name in own)
+
+
+def _members(path, cls):
+    ours = [parent for parent in cls.__mro__ if parent.__module__.startswith("fl_lightning")]
+    members = {name: None for parent in ours[:1] for name in inspect.get_annotations(parent)}
+    members |= {name: member for parent in ours[:1] for name, member in vars(parent).items()}
+    inherited = [vars(parent)["__init__"] for parent in ours if "__init__" in vars(parent)]
+    for name, member in (members | {"__init__": next(iter(inherited), None)}).items():
+        if not name.startswith("_"):
+            yield f"{path}.{name}"
+        if inspect.isfunction(member) and (name == "__init__" or not name.startswith("_")):
+            parameters = list(inspect.signature(member).parameters.values())[1:]
+            for position, one in enumerate(parameters):
+                place = position if one.kind == one.POSITIONAL_OR_KEYWORD else "by name"
+                yield f"{path}.{name}({place}: {one.name}{_default(one)})"
+
+
+def _default(parameter):
+    value = parameter.default
+    if value is parameter.empty:
+        return ""
+    if dataclasses.is_dataclass(value):
+        return f"={type(value).__name__}()"
+    return f"={value.__name__ if inspect.isclass(value) else repr(value)}"
+
+
+if __name__ == "__main__":
+    print("\n".join(interface()))
