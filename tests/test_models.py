@@ -1,5 +1,6 @@
 import hashlib
 import math
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 
@@ -13,6 +14,7 @@ from torch import nn
 from fl_lightning import Client, FederatedTrainer, InputError
 from fl_lightning.models import Binomial, ConvNet, CrossEntropy, OrdinalEncoding, ResNet, SmallNet
 from fl_lightning.models.optimizers import fuse
+from fl_lightning.models.winograd import use_winograd
 
 
 def built(backbone=None, head=None, shape=(3, 32, 32), classes=10, seed=0, **settings):
@@ -62,6 +64,41 @@ def test_convnet_is_the_thesis_network():
     assert built(ConvNet(), shape=(1, 19, 65)).num_features == 192
     with pytest.raises(InputError, match="19x19 or more"):
         built(ConvNet(), shape=(1, 18, 65))
+
+
+@pytest.mark.parametrize(
+    ("shape", "taps", "padding", "tile"),
+    [
+        ((32, 64, 13, 13), 5, 0, 3),
+        ((16, 128, 7, 10), 3, 1, 4),
+        ((16, 128, 4, 3), 3, 1, 2),
+        ((9, 64, 8, 16), 5, 2, 3),
+    ],
+)
+def test_winograd_is_the_convolution_with_its_gradients(shape, taps, padding, tile):
+    torch.manual_seed(0)
+    layer = nn.Conv2d(shape[1], shape[1] + 1, taps, padding=padding)
+    exact, images = deepcopy(layer).double(), torch.randn(shape, requires_grad=True)
+    use_winograd(layer)
+    assert layer._tile(images) == tile
+    with torch.inference_mode():
+        layer(images)
+
+    def values(layer, images):
+        outputs = layer(images)
+        return outputs, *torch.autograd.grad(outputs.sin().sum(), [images, *layer.parameters()])
+
+    for ours, true in zip(values(layer, images), values(exact, images.double()), strict=True):
+        assert (ours - true).norm() < 1e-5 * true.norm()
+
+
+@pytest.mark.parametrize("size", [(32, 32), (19, 22), (33, 40)])
+def test_convnets_shortcuts_change_no_output(size):
+    backbone, images = ConvNet(), torch.rand(16, 3, *size)
+    backbone.build(3, *size)
+    plain = deepcopy(backbone.layers)
+    plain[3].__class__ = nn.Conv2d
+    torch.testing.assert_close(backbone(images), plain(images))
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 28, 28), (3, 64, 40)])

@@ -10,6 +10,7 @@ from fl_lightning.configurable import Configurable
 from fl_lightning.errors import require, require_at_least, require_share
 from fl_lightning.files import absolute
 from fl_lightning.models.pretrained import fetch_weights, load_weights, names_a_file
+from fl_lightning.models.winograd import use_winograd
 
 
 class Backbone(Configurable, nn.Module):
@@ -73,9 +74,12 @@ class ConvNet(Backbone):
             height, width = (height - 5) // 2, (width - 5) // 2
         layers += [nn.Flatten(), nn.Linear(64 * height * width, 384), nn.ReLU()]
         self.layers = nn.Sequential(*layers, nn.Linear(384, 192), nn.ReLU())
+        use_winograd(self)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.layers(images)
+        # The first pooling never reads what an even side's last row or column would give.
+        height, width = (side - 1 + side % 2 for side in images.shape[2:])
+        return self.layers(images[..., :height, :width])
 
 
 class ResNet(Backbone):
@@ -97,6 +101,7 @@ class ResNet(Backbone):
     def build(self, channels: int, height: int, width: int) -> None:
         *body, _ = torchvision.models.get_model(self.arch).named_children()
         self.layers = nn.Sequential(OrderedDict(body))
+        use_winograd(self)
 
     def load_pretrained(self) -> None:
         if self.weights:

@@ -1,0 +1,117 @@
+"""Convolution of small maps with many channels in fewer multiplications, for CPUs.
+
+Winograd's F(m, r) gets m outputs of an r-tap filter from m + r − 1 products, by evaluating at that
+many points and interpolating (Lavin and Gray, 2016). In two dimensions that saves a factor of 4 to
+4.6, and all the work is matrix products, whose gradients PyTorch has. The relative error is about
+3e-6, against 5e-7 for a direct convolution in float32.
+"""
+
+from functools import cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+POINTS = (0, 1, -1, 0.5, -2, 2)
+# Outside these, the transforms cost more than they save.
+LONGEST_SIDE = 16
+FEWEST_CHANNELS = {3: 128, 5: 64}
+FEWEST_TILES = 64
+TILES = {3: (4, 2), 5: (3,)}
+
+
+class WinogradConv2d(nn.Conv2d):
+    """The same parameters and function as `nn.Conv2d`, which it falls back on."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        if not (tile := self._tile(images)):
+            return super().forward(images)
+        outputs = convolve(images, self.weight, int(self.padding[0]), tile)
+        return outputs if self.bias is None else outputs + self.bias[:, None, None]
+
+    def _tile(self, images: Tensor) -> int:
+        if (
+            not images.is_cpu
+            or images.dtype != torch.float32
+            or torch.is_autocast_enabled("cpu")
+            or torch.compiler.is_compiling()
+            or max(images.shape[2:]) > LONGEST_SIDE
+        ):
+            return 0
+        taps = self.kernel_size[0]
+        height, width = (side + 2 * int(self.padding[0]) - taps + 1 for side in images.shape[2:])
+        for tile in TILES[taps] if min(height, width) > 1 else ():
+            if len(images) * -(-height // tile) * -(-width // tile) >= FEWEST_TILES:
+                return tile
+        return 0
+
+
+def use_winograd(module: nn.Module) -> None:
+    """In each layer of `module` that can gain by it."""
+    for layer in module.modules():
+        if (
+            type(layer) is nn.Conv2d
+            and layer.kernel_size in ((3, 3), (5, 5))
+            and (layer.stride, layer.dilation, layer.groups) == ((1, 1), (1, 1), 1)
+            and layer.padding in ((0, 0), (1, 1), (2, 2))
+            and layer.padding_mode == "zeros"
+            and min(layer.in_channels, layer.out_channels) >= FEWEST_CHANNELS[layer.kernel_size[0]]
+        ):
+            layer.__class__ = WinogradConv2d
+
+
+def convolve(images: Tensor, weight: Tensor, padding: int, tile: int) -> Tensor:
+    count, channels, height, width = images.shape
+    filters, taps = len(weight), weight.shape[2]
+    points = tile + taps - 1
+    rows_in, rows_out = _transforms(tile, taps, height, padding)
+    columns_in, columns_out = _transforms(tile, taps, width, padding)
+    down = len(rows_in) // points
+
+    kernels = _kernel_transform(tile, taps) @ weight.permute(2, 3, 0, 1).reshape(taps**2, -1)
+    values = _both_ways(rows_in, columns_in, images.permute(2, 3, 0, 1))
+    # From (point, tile down, point, tile across) to one matrix product for each pair of points.
+    values = values.view(points, down, points, -1).transpose(1, 2).reshape(points**2, -1, channels)
+    products = torch.bmm(values, kernels.view(points**2, filters, channels).mT)
+    products = products.view(points, points, down, -1).transpose(1, 2)
+    outputs = _both_ways(rows_out, columns_out, products)
+    outputs = outputs.view(len(rows_out), len(columns_out), count, filters).permute(2, 3, 0, 1)
+    return outputs.contiguous(memory_format=torch.channels_last)
+
+
+def _both_ways(rows: Tensor, columns: Tensor, maps: Tensor) -> Tensor:
+    """rows · M · columnsᵀ, for the maps M that the leading dimensions span."""
+    half = (rows @ maps.reshape(rows.shape[1], -1)).view(len(rows), columns.shape[1], -1)
+    return torch.bmm(columns.expand(len(rows), -1, -1), half)
+
+
+@cache
+def _transforms(tile: int, taps: int, side: int, padding: int) -> tuple[Tensor, Tensor]:
+    """Along one side: from inputs to each tile's values at the points, and on to outputs."""
+    points, outputs = tile + taps - 1, side + 2 * padding - taps + 1
+    tiles = -(-outputs // tile)
+    inward = np.zeros((points, tiles, tiles * tile + taps - 1))
+    outward = np.zeros((tiles * tile, points, tiles))
+    for number, start in enumerate(range(0, outputs, tile)):
+        inward[:, number, start : start + points] = np.linalg.inv(_powers(points, points)).T
+        outward[start : start + tile, :, number] = _powers(points, tile).T
+    inward = inward.reshape(points * tiles, -1)[:, padding : padding + side]
+    return _constant(inward), _constant(outward.reshape(-1, points * tiles)[:outputs])
+
+
+@cache
+def _kernel_transform(tile: int, taps: int) -> Tensor:
+    one_way = _powers(tile + taps - 1, taps)
+    return _constant(np.kron(one_way, one_way))
+
+
+def _powers(points: int, terms: int) -> NDArray:
+    """Evaluates a polynomial at the points, of which the last is infinity."""
+    return np.vstack([np.vander(POINTS[: points - 1], terms, increasing=True), np.eye(terms)[-1]])
+
+
+@torch.inference_mode(False)
+def _constant(values: NDArray) -> Tensor:
+    """It is kept for later calls, which may need gradients even if this one does not."""
+    return torch.tensor(values, dtype=torch.float32).contiguous()
