@@ -5,6 +5,7 @@ import torch
 
 from fl_lightning.errors import InputError, require, require_at_least
 from fl_lightning.hooks import Callback, Local, Round, Setup
+from fl_lightning.runtime.running_mean import RunningMean
 
 
 class CLIMB(Callback):
@@ -67,9 +68,9 @@ class CLIMB(Callback):
 
 @torch.no_grad()
 def _mean_loss(local: Local) -> float:
-    sums = []
+    mean = RunningMean()
     for images, labels in local.train.batches():
         with local.autocast():
             logits = local.module(images)
-        sums.append(local.module.head.loss(logits.float(), labels) * len(labels))
-    return torch.stack(sums).sum().item() / len(local.train)
+        mean.add(local.module.head.loss(logits.float(), labels), len(labels))
+    return float(mean)

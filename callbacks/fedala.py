@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fl_lightning.errors import require, require_at_least, require_share
 from fl_lightning.hooks import Batch, Callback, Local, Samples, Setup, Tensors, own_parameters
+from fl_lightning.runtime.running_mean import RunningMean
 
 CONVERGENCE_PASSES = 10
 
@@ -82,7 +83,7 @@ class FedALA(Callback):
         blend()
         history: list[float] = []
         while len(history) < (1 if state["weights"] else self.max_passes):
-            batch_losses = []
+            mean = RunningMean()
             for loss, size in losses():
                 gradients = torch.autograd.grad(
                     loss, list(self._blended.values()), materialize_grads=True
@@ -91,8 +92,8 @@ class FedALA(Callback):
                     gap = local.global_weights[name] - trained[name]
                     weights[name].addcmul_(gradient, gap, value=-self.lr).clamp_(0, 1)
                 blend()
-                batch_losses.append((loss.detach(), size))
-            history.append(_mean(batch_losses))
+                mean.add(loss, size)
+            history.append(float(mean))
             recent = history[-CONVERGENCE_PASSES:]
             if len(recent) == CONVERGENCE_PASSES and np.std(recent) < self.threshold:
                 break
@@ -114,8 +115,13 @@ class FedALA(Callback):
 
         cached = None
         if all(name.startswith("head.") for name in self._blended):
+            device = next(iter(self._blended.values())).device
+            room = torch.empty(len(sample), module.num_features, device=device)
+            truth = torch.as_tensor(sample.labels, device=device)
+            cached = [*zip(*(t.split(sample.batch_size) for t in (room, truth)), strict=True)]
             with torch.no_grad():
-                cached = list(features())
+                for (slot, _), (found, _) in zip(cached, features(), strict=True):
+                    slot.copy_(found)
         return lambda: (
             (module.head.loss(module.head(inputs), labels), len(labels))
             for inputs, labels in cached or features()
@@ -124,5 +130,7 @@ class FedALA(Callback):
 
 @torch.no_grad()
 def _mean(losses: Iterable[tuple[Tensor, int]]) -> float:
-    values, sizes = zip(*losses, strict=True)
-    return float(np.average(torch.stack(values).tolist(), weights=sizes))
+    mean = RunningMean()
+    for loss, size in losses:
+        mean.add(loss, size)
+    return float(mean)

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from fl_lightning.client import Client
 from fl_lightning.data.samples import Samples
@@ -54,19 +53,23 @@ def evaluate(module: Client, samples: Samples, workers: Workers, shared: bool = 
     A batch's shape changes its logits, so workers are dealt whole batches of a fixed list.
     """
     module.eval()
-    starts = range(0, len(samples), samples.batch_size)
-    outputs: dict[int, tuple[Tensor, Tensor]] = {}
-    for start in starts[workers.rank :: workers.count] if shared else starts:
+    size = samples.batch_size
+    starts = range(0, len(samples), size)
+    own = starts[workers.rank :: workers.count] if shared else starts
+    # Small results that outlive their batch would fragment the heap, by a batch's memory each.
+    outputs = torch.empty(len(own), size, samples.num_classes, device=workers.device)
+    losses = torch.empty(len(own), device=workers.device)
+    for slot, start in enumerate(own):
         workers.check_alive()
-        ((images, labels),) = samples.subset(slice(start, start + samples.batch_size)).batches()
+        ((images, labels),) = samples.subset(slice(start, start + size)).batches()
         with workers.fabric.autocast():
             logits = module(images).float()
-        loss = module.head.loss(logits, labels) * len(labels)
-        outputs[start] = module.head.probabilities(logits), loss
-    parts = {start: (part.cpu().numpy(), loss.item()) for start, (part, loss) in outputs.items()}
+        losses[slot] = module.head.loss(logits, labels) * len(labels)
+        outputs[slot, : len(labels)] = module.head.probabilities(logits)
+    parts = dict(zip(own, zip(outputs.cpu().numpy(), losses.tolist(), strict=True), strict=True))
     if shared:
         parts = workers.gather(parts)
-    probabilities = np.concatenate([part for part, _ in parts.values()])
+    probabilities = np.concatenate([part for part, _ in parts.values()])[: len(samples)]
     predictions = module.decide(torch.from_numpy(probabilities)).numpy()
     mean_loss = sum(loss for _, loss in parts.values()) / len(samples)
     return Evaluation(samples.labels, predictions, probabilities, mean_loss)

@@ -1,5 +1,6 @@
 """The local loop: one client's training on the worker's resident module."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from fl_lightning.hooks import Callback, Local, Phase, Stage, Step, implementing
 from fl_lightning.models.optimizers import fuse
 from fl_lightning.runtime.client_state import ClientStates
 from fl_lightning.runtime.dispatch import name_of
+from fl_lightning.runtime.running_mean import RunningMean
 from fl_lightning.runtime.weights import GlobalWeights
 from fl_lightning.runtime.workers import Workers
 from fl_lightning.seeding import generator, reseed, streams
@@ -70,7 +72,7 @@ class Visit(Local):
         self._throw_away = throw_away
         self._key = (site.seed, site.stage.name, round, client, purpose)
         self._streams = streams(*self._key)
-        self._logged: dict[str, list[tuple[Tensor | float, int]]] = {}
+        self._logged: dict[str, RunningMean] = defaultdict(RunningMean)
         self._fabric = site.workers.fabric
         self._scaler = None
         if self._fabric.strategy.precision.precision == "16-mixed":
@@ -85,8 +87,7 @@ class Visit(Local):
         return self._streams(purpose)
 
     def log(self, name: str, value: Tensor | float, count: int = 1) -> None:
-        value = value.detach().clone() if isinstance(value, Tensor) else value
-        self._logged.setdefault(name, []).append((value, count))
+        self._logged[name].add(value, count)
 
     def load_state(self, owner: Callback) -> Any:
         return self._site.states.load(name_of(owner), self.client)
@@ -112,12 +113,7 @@ class Visit(Local):
             self._run(self.phases, callbacks, generator(*self._key, "batches"), self.log)
 
     def means(self) -> dict[str, float]:
-        """What was logged. Until now it stayed on the device, so that no step waits for it."""
-        means = {}
-        for name, entries in self._logged.items():
-            values = torch.stack([torch.as_tensor(value).float().mean() for value, _ in entries])
-            means[name] = float(np.average(values.tolist(), weights=[n for _, n in entries]))
-        return means
+        return {name: float(mean) for name, mean in self._logged.items()}
 
     def _run(
         self,
@@ -142,15 +138,23 @@ class Visit(Local):
                         site.workers.check_alive()
                         for callback in on_batch:
                             batch = callback.on_batch(self, *batch)
-                        backward = partial(
-                            self._backward, optimizer, partial(loss_of, batch, index)
-                        )
-                        log("loss", backward()[1], len(batch[1]))
-                        if before_step:
-                            self._before_step(before_step, optimizer, backward)
-                        self._fabric.strategy.precision.optimizer_step(optimizer)
+                        loss = self._step(optimizer, partial(loss_of, batch, index), before_step)
+                        log("loss", loss, len(batch[1]))
         site.weights.freeze(())
         self.module.eval()
+
+    def _step(
+        self,
+        optimizer: Optimizer,
+        loss_of: Callable[[], tuple[Tensor, Tensor]],
+        before_step: list[Callback],
+    ) -> Tensor:
+        backward = partial(self._backward, optimizer, loss_of)
+        _, loss = backward()
+        if before_step:
+            self._before_step(before_step, optimizer, backward)
+        self._fabric.strategy.precision.optimizer_step(optimizer)
+        return loss
 
     def _loss(
         self, adjusters: list[Callback], penalisers: list[Callback], batch: Batch, index: int

@@ -156,7 +156,7 @@ class Run:
             say(line)
         if problems:
             say(f"Left out for {in_brief(problems)}. See problems.txt")
-        say(f"Workers: {workers.count} on {device_name(workers.device)}")
+        say(f"Workers: {workers.count} on {device_name(workers.device)}, in {workers.precision}")
         say(f"Run folder: {self.folder.path}")
 
     def _mirror(self, run_id: str, cleanup: ExitStack) -> Mirror:
@@ -190,5 +190,6 @@ class Run:
             notes=notes,
             histories=[stage.history for stage in stages],
             device=device_name(workers.device),
+            precision=workers.precision,
             workers=workers.count,
         )

@@ -17,6 +17,7 @@ CIRCUMSTANCES = (
     "trainer.allow_code_change",
     "trainer.wandb",
     "data.cache_dir",
+    "data.on_device",
 )
 # Data may move between machines: its content is compared instead.
 LOCATIONS = ("data.source.path", "data.source.root", "data.source.split_file")

@@ -101,12 +101,16 @@ class StageRun:
             f"{last.parent} has already run {done} rounds, but trainer.rounds is "
             f"{self.site.stage.rounds}. Choose another trainer.run_dir",
         )
-        here = device_name(self.site.workers.device)
-        if checkpoint and checkpoint["device"] != here and done < self.site.stage.rounds:
-            say(f"The run moves from {checkpoint['device']} to {here}, which changes its bits")
+        for key, here in self._hardware().items():
+            if checkpoint and checkpoint[key] != here and done < self.site.stage.rounds:
+                say(f"The run moves from {checkpoint[key]} to {here}, which changes its bits")
         self._checkpoints.recover(checkpoint)
         self.history.keep(done)
         return checkpoint
+
+    def _hardware(self) -> dict[str, str]:
+        workers = self.site.workers
+        return {"device": device_name(workers.device), "precision": workers.precision}
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         site = self.site
@@ -133,7 +137,7 @@ class StageRun:
         self._checkpoints.commit(
             {
                 **self.header,
-                "device": device_name(site.workers.device),
+                **self._hardware(),
                 "round": self.round,
                 "stopped": self.stopped,
                 "state_dict": {

@@ -39,7 +39,7 @@ from fl_lightning.tracking.folder import RunFolder
 from fl_lightning.tracking.mirror import WandB
 from fl_lightning.tracking.tables import Table, partition_table, score_lines, site_lines, write_csv
 
-PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
+PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "auto")
 ACCELERATORS = ("auto", "cpu", "cuda", "gpu")
 
 
@@ -59,7 +59,8 @@ class FederatedTrainer:
             With more workers than GPUs, they share them.
         num_nodes: By default what srun or torchrun says.
         threads: CPU threads per worker. Unlike the number of workers, this changes the bits.
-        precision: Of the forward and backward passes. Weights are always float32.
+        precision: Of the forward and backward passes. Weights are always float32. auto is
+            bf16-mixed where the hardware computes in it, and 32-true elsewhere.
         deterministic: Use deterministic kernels, which the same bits need on CUDA.
         allow_code_change: Resume although your own classes have been edited.
         wandb: Weights & Biases.
@@ -81,7 +82,7 @@ class FederatedTrainer:
         devices: int | Literal["auto"] = "auto",
         num_nodes: int | None = None,
         threads: int = 1,
-        precision: Literal["32-true", "bf16-mixed", "16-mixed"] = "32-true",
+        precision: Literal["32-true", "bf16-mixed", "16-mixed", "auto"] = "32-true",
         deterministic: bool = False,
         allow_code_change: bool = False,
         wandb: WandB = WandB(),  # noqa: B008  # Copied below. As a type, it gives --trainer.wandb.*.
@@ -350,7 +351,7 @@ class FederatedTrainer:
 
     def _hardware(self) -> Hardware:
         devices = None if self.devices == "auto" else self.devices
-        return Hardware(
+        hardware = Hardware(
             self.accelerator,
             devices,
             self.num_nodes,
@@ -358,9 +359,11 @@ class FederatedTrainer:
             self.precision,
             self.deterministic,
         )
+        return hardware.with_precision_chosen()
 
     def _one_worker(self) -> Workers:
-        return Workers(self._hardware().device(0), self.precision)
+        hardware = self._hardware()
+        return Workers(hardware.device(0), hardware.precision)
 
 
 def _resolved(seed: int | None) -> int:

@@ -1,5 +1,7 @@
 """Augmentation of whole batches on the training device, with parameters drawn per image."""
 
+from functools import lru_cache
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -85,11 +87,12 @@ class Augmentation(Configurable):
         if channels == 3:
             mixing[:, 1:, 1:] = saturation * _rotations(2 * np.pi * changes[3])
             mixing, luma = YIQ_TO_RGB @ mixing @ RGB_TO_YIQ, RGB_TO_YIQ[0]
-        of_pixel = _like(images, (brightness * contrast * mixing).transpose(0, 2, 1))
-        of_mean = _like(images, brightness * (1 - contrast) * luma[:, None])
-        pixels = images.flatten(2).transpose(1, 2)
-        jittered = torch.baddbmm(pixels.mean(1, keepdim=True) @ of_mean, pixels, of_pixel)
-        return jittered.clamp_(0, 1).transpose(1, 2).unflatten(2, images.shape[2:])
+        of_pixel = _like(images, brightness * contrast * mixing)
+        of_mean = _like(images, brightness * (1 - contrast) * luma)
+        # With the channels last, these products would be three wide, and several times slower.
+        planes = images.contiguous().flatten(2)
+        offsets = (of_mean * planes.mean(2)[:, None]).sum(2, keepdim=True)
+        return torch.baddbmm(offsets, of_pixel, planes).clamp_(0, 1).view(images.shape)
 
     def _move(self, images: Tensor, rng: np.random.Generator) -> Tensor:
         """Flips, shift and rotation fold into one resampling."""
@@ -102,8 +105,16 @@ class Augmentation(Configurable):
         half_sides = np.array([width, height]) / 2
         linear = _rotations(angles) * np.where(flipped, -1, 1) * half_sides
         affine = _like(images, np.concatenate([linear, shifts], axis=2) / half_sides[:, None])
-        grid = functional.affine_grid(affine, list(images.shape), align_corners=False)
+        grid = affine.view(-1, 3) @ _pixel_centres(height, width, images.device)
+        grid = grid.view(count, 2, height, width).permute(0, 2, 3, 1)
         return functional.grid_sample(images, grid, align_corners=False)
+
+
+@lru_cache(maxsize=4)
+def _pixel_centres(height: int, width: int, device: torch.device) -> Tensor:
+    """As columns (x, y, 1). `affine_grid` would take longer than the resampling itself."""
+    y, x = ((2 * np.indices((height, width)) + 1).T / (height, width) - 1).T
+    return to_device(np.stack([x, y, np.ones_like(x)]).reshape(3, -1).astype(np.float32), device)
 
 
 def _rotations(angles: NDArray) -> NDArray:

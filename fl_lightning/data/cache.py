@@ -4,15 +4,17 @@ import hashlib
 import json
 import math
 import shutil
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from filelock import FileLock
 from numpy.typing import NDArray
 from rich.filesize import decimal
+from torch import Tensor
 
 from fl_lightning.console import with_progress
 from fl_lightning.data.decoding import Preprocessing, Shape
@@ -24,6 +26,8 @@ from fl_lightning.formats import require_known_format
 
 # Part of every cache's name. Raise it when decoding changes, and old caches are left unread.
 FORMAT_VERSION = 1
+SHARE_OF_FREE_MEMORY = 0.1
+BYTES_AT_A_TIME = 2**26
 
 
 @dataclass
@@ -53,9 +57,32 @@ class ImageCache:
         layout = (self.count, height, width, channels)
         return np.asarray(np.memmap(self.path, self.preprocessing.dtype, mode="r", shape=layout))
 
+    def held_on(self, device: torch.device) -> Tensor:
+        """All pixels, copied once for this process. Those of 16 bits pass for signed there."""
+        if device not in self._copies:
+            pixels = self.pixels.view(np.int16) if self.pixels.itemsize == 2 else self.pixels
+            dtype = torch.int16 if pixels.itemsize == 2 else torch.uint8
+            held = torch.empty(pixels.shape, dtype=dtype, device=device)
+            step = max(1, BYTES_AT_A_TIME // pixels[0].nbytes)
+            for start in range(0, self.count, step):
+                held[start : start + step] = torch.tensor(pixels[start : start + step])
+            self._copies[device] = held
+        return self._copies[device]
+
+    def fits_on(self, device: torch.device) -> bool:
+        """Easily, since other workers may share the GPU, and training has yet to take its part."""
+        if device.type != "cuda":
+            return False
+        free, _ = torch.cuda.mem_get_info(device)
+        return device in self._copies or self.pixels.nbytes <= SHARE_OF_FREE_MEMORY * free
+
+    @cached_property
+    def _copies(self) -> dict[torch.device, Tensor]:
+        return {}
+
     def __getstate__(self) -> dict[str, Any]:
         """Workers get the path, and map the file for themselves."""
-        return {name: value for name, value in vars(self).items() if name != "pixels"}
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
 
 def open_cache(

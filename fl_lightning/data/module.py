@@ -47,6 +47,8 @@ class FederatedData(LightningDataModule):
         folds: Cross-validate: divide the groups, or else images, into this many folds.
         fold: The fold to test on, from 0.
         skip_bad: Leave out the images that have a problem, instead of refusing to start.
+        on_device: Keep all images in each worker's device memory. By default on a GPU, if they
+            take at most a tenth of what is free.
     """
 
     def __init__(
@@ -67,6 +69,7 @@ class FederatedData(LightningDataModule):
         folds: int | None = None,
         fold: int = 0,
         skip_bad: bool = False,
+        on_device: bool | None = None,
     ) -> None:
         super().__init__()
         require_at_least(1, batch_size=batch_size)
@@ -114,6 +117,7 @@ class FederatedData(LightningDataModule):
         self.folds = folds
         self.fold = fold
         self.skip_bad = skip_bad
+        self.on_device = on_device
 
 
 def prepare(
@@ -142,7 +146,9 @@ def prepare(
     try:
         layout = lay_out(catalog, data.partition, splitting, seed)
         natural = isinstance(data.partition, Natural)
-        prepared = PreparedData(catalog, layout, cache, data.batch_size, data.augmentation, natural)
+        prepared = PreparedData(
+            catalog, layout, cache, data.batch_size, data.augmentation, natural, data.on_device
+        )
     except InputError:
         # Too few images may be left only because of these.
         refuse([] if data.skip_bad else catalog.problems)

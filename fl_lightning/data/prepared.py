@@ -42,6 +42,7 @@ class PreparedData:
     batch_size: int
     augmentation: Augmentation
     natural: bool
+    on_device: bool | None
 
     def __post_init__(self) -> None:
         require(len(self.rows("train")), "the partition leaves no images to train on")
@@ -101,6 +102,6 @@ class PreparedData:
         return digest.hexdigest()
 
     def _feed(self, labels: NDArray, device: torch.device) -> Feed:
-        return Feed(
-            self.cache, labels, len(self.classes), self.batch_size, self.augmentation, device
-        )
+        held = self.cache.fits_on(device) if self.on_device is None else self.on_device
+        classes = len(self.classes)
+        return Feed(self.cache, labels, classes, self.batch_size, self.augmentation, device, held)

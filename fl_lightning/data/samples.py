@@ -1,5 +1,6 @@
 """Sets of cached images, served in batches on the training device."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,8 @@ from torch import Tensor
 from fl_lightning.data.augmentation import Augmentation
 from fl_lightning.data.cache import ImageCache
 from fl_lightning.runtime.transfer import to_device
+
+VALUES_AT_A_TIME = 2**20
 
 Batch = tuple[Tensor, Tensor]
 """Images of shape (N, C, H, W) with values in [0, 1], and their labels."""
@@ -26,6 +29,7 @@ class Feed:
     batch_size: int
     augmentation: Augmentation
     device: torch.device
+    on_device: bool = False
 
 
 class Samples:
@@ -43,8 +47,12 @@ class Samples:
         return self._feed.labels[self._rows]
 
     @property
+    def num_classes(self) -> int:
+        return self._feed.num_classes
+
+    @property
     def class_counts(self) -> NDArray:
-        return np.bincount(self.labels, minlength=self._feed.num_classes)
+        return np.bincount(self.labels, minlength=self.num_classes)
 
     @property
     def batch_size(self) -> int:
@@ -69,14 +77,27 @@ class Samples:
         order = rng.permutation(self._rows)
         # A last sample on its own has no batch statistics, so it joins the batch before it.
         cuts = range(size, len(order) - (size > 1), size)
-        for rows in np.split(order, cuts) if len(order) else []:
-            images, labels = self._load(rows)
+        batches = np.split(order, cuts) if len(order) else []
+        # Small batches are cheaper together, but a user's own augmentation may mix a batch.
+        together = 1
+        if type(self._feed.augmentation) is Augmentation:
+            together = max(1, VALUES_AT_A_TIME // (size * math.prod(self._feed.cache.shape)))
+        for start in range(0, len(batches), together):
+            some = batches[start : start + together]
+            images, labels = self._load(np.concatenate(some))
             images = self._feed.augmentation(images, rng)
-            yield images.contiguous(memory_format=torch.channels_last), labels
+            images = images.contiguous(memory_format=torch.channels_last)
+            sizes = [len(rows) for rows in some]
+            yield from zip(images.split(sizes), labels.split(sizes), strict=True)
 
     def _load(self, rows: NDArray) -> Batch:
         feed = self._feed
-        pixels = to_device(feed.cache.pixels[rows], feed.device)
+        if feed.on_device:
+            held = feed.cache.held_on(feed.device)
+            pixels = held.index_select(0, to_device(rows, feed.device))
+            pixels = pixels.view(torch.uint16) if pixels.itemsize == 2 else pixels
+        else:
+            pixels = to_device(feed.cache.pixels[rows], feed.device)
         images = pixels.float().div_(feed.cache.preprocessing.white).permute(0, 3, 1, 2)
         return images, to_device(feed.labels[rows], feed.device)
 

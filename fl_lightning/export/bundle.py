@@ -86,7 +86,8 @@ def _program(model: Client, shape: tuple[int, ...]) -> bytes:
         program = torch.export.export(grader, (torch.zeros(2, *shape),), dynamic_shapes=any_batch)
         # A forward pass that depends on the batch in plain Python would export without complaint.
         for batch in (images, images[:1]):
-            torch.testing.assert_close(program.module()(batch)[0], grader(batch)[0])
+            theirs, ours = program.module()(batch)[0], grader(batch)[0]
+            torch.testing.assert_close(theirs, ours, rtol=0, atol=1e-4)
     # Users' modules fail to trace with errors of many types.
     except Exception as error:
         raise InputError(f"torch.export cannot capture the model: {first_line(error)}") from error

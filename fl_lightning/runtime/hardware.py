@@ -5,11 +5,13 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 
 from fl_lightning.errors import require
+from fl_lightning.runtime.allocator import freed_memory_kept
 from fl_lightning.runtime.cluster import available_cores
 
 
@@ -32,6 +34,15 @@ class Hardware:
             f"trainer.accelerator is {self.accelerator}, but PyTorch finds no CUDA device",
         )
         return available
+
+    def with_precision_chosen(self) -> Self:
+        if self.precision != "auto":
+            return self
+        if self.uses_cuda:
+            native = torch.cuda.is_bf16_supported(including_emulation=False)
+        else:
+            native = torch.cpu._is_avx512_bf16_supported()
+        return replace(self, precision="bf16-mixed" if native else "32-true")
 
     def local_workers(self, useful: int) -> int:
         """Unless told, one worker per GPU or per `threads` cores, while each has a client."""
@@ -62,7 +73,8 @@ class Hardware:
             torch.use_deterministic_algorithms(True)
             torch.backends.cudnn.benchmark = False
         try:
-            yield
+            with freed_memory_kept():
+                yield
         finally:
             fabric_log.setLevel(levels[0])
             trainer_log.setLevel(levels[1])

@@ -65,7 +65,7 @@ class Workers:
         lost: threading.Event | None = None,
     ) -> None:
         self.device, self.rank, self.count = device, rank, count
-        self.is_main = rank == 0
+        self.precision, self.is_main = precision, rank == 0
         self._lost = lost or threading.Event()
         environment = _JoinedEnvironment(rank, count)
         strategy: Strategy = SingleDeviceStrategy(device)

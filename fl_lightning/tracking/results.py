@@ -41,6 +41,7 @@ class Outcome:
     histories: list[History]
     notes: list[str]
     device: str
+    precision: str
     workers: int
 
 
@@ -113,6 +114,7 @@ def _results(outcome: Outcome, data: PreparedData) -> dict[str, Any]:
         "data_sha256": data.sha256,
         "versions": versions | {package: version(package) for package in PACKAGES},
         "device": outcome.device,
+        "precision": outcome.precision,
         "workers": outcome.workers,
     }
 

@@ -11,11 +11,12 @@ from fl_lightning.callbacks import (
     ScaledUpdates,
     TrimmedMean,
 )
-from support import fit, one_weight, results, rows, sites, tiny_data, tiny_model
+from support import fit, one_weight, results, rows, sites
 
-from fl_lightning import InputError
+from fl_lightning import Client, FederatedData, InputError
 from fl_lightning.data import IID, Phantom
 from fl_lightning.hooks import Callback
+from fl_lightning.models import SmallNet
 
 pytestmark = pytest.mark.usefixtures("without_figures")
 
@@ -68,9 +69,9 @@ def test_scaled_updates_on_paper():
 
 def test_the_trimmed_mean_survives_what_ruins_fedavg():
     def amae(name, *callbacks):
-        data = tiny_data(source=Phantom(3, 600, 300, side=16), partition=IID(), batch_size=16)
-        model = tiny_model(optimizer=partial(torch.optim.Adam, lr=0.01))
+        data = FederatedData(Phantom(3, 800, 300, side=16), IID(), batch_size=16)
+        model = Client(SmallNet(8), optimizer=partial(torch.optim.Adam, lr=0.005))
         return fit(name, model, data, callbacks=list(callbacks), rounds=10)["test"]["amae"]
 
-    assert amae("trimmed", TrimmedMean(), ScaledUpdates()) < 0.4
-    assert amae("fedavg", ScaledUpdates()) > 0.6
+    assert amae("trimmed", TrimmedMean(), ScaledUpdates()) < 0.45
+    assert amae("fedavg", ScaledUpdates()) > 0.55

@@ -96,6 +96,12 @@ def _mixed_origins(settings: list[Setting]) -> list[str]:
     results = [run.results for setting in settings for run in setting.done.values()]
     origins = {
         "devices, so their times do not compare": {result["device"] for result in results},
+        "precisions, chosen by auto": {
+            run.results["precision"]
+            for setting in settings
+            for run in setting.done.values()
+            if run.config["trainer"]["precision"] == "auto"
+        },
         "versions": {
             shown({name: result["versions"][name] for name in ("fl-lightning", "torch")})
             for result in results

@@ -113,3 +113,4 @@ data:
   folds: null
   fold: 0
   skip_bad: false
+  on_device: null
