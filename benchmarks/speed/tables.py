@@ -1,0 +1,104 @@
+"""The benchmark's tables, as Markdown."""
+
+from collections.abc import Iterable
+from statistics import median
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from user_code import architecture
+from work import WORKS
+
+OURS = "fl-lightning"
+PEERS = ("pfl", "Flower")
+
+Runs = dict[tuple[str, str], list[dict[str, Any]]]
+
+
+def print_tables(rows: list[dict[str, Any]], matmul_rate: float) -> None:
+    runs: Runs = {}
+    for row in rows:
+        runs.setdefault((row["work"], row["name"]), []).append(row)
+    for key, own in runs.items():
+        fastest = min(own, key=lambda row: row["round"])["setting"]
+        runs[key] = [row for row in own if row["setting"] == fastest]
+    header = ["Work", "Contender", "Workers × threads", "Round, s", "Range", "To round 2, s"]
+    ordered = sorted(runs.items(), key=lambda item: list(WORKS).index(item[0][0]))
+    _print(
+        [*header, "Evaluation, s", "Peak GB", "Loss"], (_line(*key, own) for key, own in ordered)
+    )
+    _print(["Work", "Ratio", "Measured", "Target"], _ratios(runs))
+    parts = ["step", "loading", "summing", "waiting", "checkpoint"]
+    _print(
+        ["Work", *parts, "All but the step", "Share of the matmul rate"],
+        (_shares(work, runs[work, OURS], parts, matmul_rate) for work in list(WORKS)[:4]),
+    )
+
+
+def _line(work: str, name: str, own: list[dict[str, Any]]) -> list[str]:
+    workers, threads = own[0]["setting"]
+    rounds = [row["round"] for row in own]
+    return [
+        work,
+        name,
+        f"{workers} × {threads}" if workers else "Default",
+        f"{median(rounds):.2f}",
+        f"{min(rounds):.2f}–{max(rounds):.2f}",
+        f"{_median(own, 'first'):.0f}",
+        f"{_median(own, 'evaluation'):.2f}",
+        f"{_median(own, 'memory') / 1e9:.2f}",
+        f"{_median(own, 'loss'):.4f}",
+    ]
+
+
+def _ratios(runs: Runs) -> Iterable[list[str]]:
+    def of(work: str, *names: str, key: str = "round") -> float:
+        return min(_median(runs[work, name], key) for name in names)
+
+    bf16 = f"{OURS}, bf16"
+    for work, slower, faster, target in (
+        ("thesis", PEERS, OURS, "≥ 1.7"),
+        ("thesis", ["Plain loop"], OURS, "≥ 2.1"),
+        ("thesis", PEERS, bf16, "≥ 2.7"),
+        ("thesis-plain", PEERS, OURS, "≥ 1.3"),
+        ("cross-device", PEERS, OURS, "≥ 1.3"),
+        *((work, ["pfl, channels-last"], OURS, "") for work in list(WORKS)[:3]),
+        ("thesis", [f"{OURS}, one worker"], OURS, ""),
+        ("paper", ["Plain loop"], OURS, "≥ 1.5"),
+        ("paper", ["Plain loop"], bf16, "≥ 2.2"),
+        ("paper", ["FedProx"], OURS, "≤ 1.05"),
+        ("paper", ["MOON"], OURS, "≤ 1.7"),
+        ("paper", ["FedALA"], OURS, "≤ 1.35"),
+    ):
+        known = (work, faster) in runs
+        ratio = f"{of(work, *slower) / of(work, faster):.2f}" if known else "No bf16 hardware"
+        yield [work, f"{' or '.join(slower)} / {faster}", ratio, target]
+    for larger, smaller, name, key, target in (
+        ("1,000 clients", "10 clients", "MOON", "memory", "≤ 1.2"),
+        ("1,000 clients", "100 clients", OURS, "round", "≤ 11"),
+        ("10 clients, 2,000 images", "10 clients, 200 images", OURS, "round", "≤ 11"),
+    ):
+        ratio = f"{of(larger, name, key=key) / of(smaller, name, key=key):.2f}"
+        yield [f"{larger} / {smaller}", f"{name}, {key}", ratio, target]
+
+
+def _shares(name: str, own: list[dict[str, Any]], parts: list[str], rate: float) -> list[str]:
+    """The FLOPs are those of direct convolutions, so Winograd's can pass the matmul rate."""
+    work = WORKS[name]
+    side = 128 if work.is_paper else 32
+    with FlopCounterMode(display=False) as counter:
+        architecture(work)(torch.zeros(2, 3, side, side)).sum().backward()
+    flops = counter.get_total_flops() / 2 * work.cohort * work.images
+    shares = [median(row["parts"].get(part, 0) / row["round"] for row in own) for part in parts]
+    reached = flops / _median(own, "round") / rate
+    return [name, *(f"{share:.1%}" for share in (*shares, 1 - shares[0])), f"{reached:.0%}"]
+
+
+def _median(rows: list[dict[str, Any]], key: str) -> float:
+    return median(row[key] for row in rows)
+
+
+def _print(header: list[str], lines: Iterable[list[str]]) -> None:
+    for cells in (header, ["---"] * len(header), *lines):
+        print(f"| {' | '.join(cells)} |")
+    print()

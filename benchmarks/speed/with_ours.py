@@ -1,0 +1,127 @@
+"""fl-lightning through its public interface, with its checkpoints and logs."""
+
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from work import Clock, Work, client_data, held_out, options
+
+from fl_lightning import Client, FederatedData, FederatedTrainer, WandB, callbacks
+from fl_lightning.data import Augmentation, Catalog, Natural, Source
+from fl_lightning.data.module import prepare
+from fl_lightning.evaluation import evaluate
+from fl_lightning.hooks import Callback, Local, Round, Samples
+from fl_lightning.local import Visit
+from fl_lightning.models import Binomial, ConvNet, CrossEntropy, ResNet
+from fl_lightning.runtime.summation import UpdateSum
+from fl_lightning.runtime.weights import GlobalWeights
+from fl_lightning.runtime.workers import Workers
+from fl_lightning.stage import StageRun
+
+
+class Arrays(Source):
+    def __init__(self, folder: Path, work: Work) -> None:
+        self.folder, self.work = folder, work
+
+    def read(self) -> Catalog:
+        work = self.work
+        parts = [client_data(self.folder, work, client) for client in range(work.clients)]
+        images, labels = map(np.concatenate, zip(*parts, held_out(self.folder, work), strict=True))
+        sites = np.arange(work.clients).repeat(work.images).tolist()
+        tests = len(labels) - len(sites)
+        splits = ["train"] * len(sites) + ["test"] * tests
+        classes = range(8 if work.is_paper else 10)
+        return Catalog(images, labels, classes, splits=splits, sites=sites + [""] * tests)
+
+
+def model_of(work: Work) -> Client:
+    if not work.is_paper:
+        return Client(ConvNet(), CrossEntropy(), partial(torch.optim.SGD, lr=0.1))
+    adam = partial(torch.optim.Adam, lr=1e-5, weight_decay=5e-4)
+    mean, std = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+    return Client(ResNet("resnet34"), Binomial(), adam, mean=mean, std=std)
+
+
+def augmentation_of(work: Work) -> Augmentation:
+    if not work.augmented:
+        return Augmentation()
+    if work.is_paper:
+        return Augmentation(0.5, 0.5, 0, 10, 0.3, 0.2, 0.2, jitter_probability=0.3)
+    return Augmentation(0.5, 0, 4, 15, brightness=0.2, contrast=0.2, saturation=0.2, hue=0.1)
+
+
+# Of the first worker, which runs this script and is dealt the most. On CUDA, launches alone.
+PARTS = {
+    "step": [(Visit, "_step")],
+    "loading": [(Samples, "_load"), (Augmentation, "__call__")],
+    "summing": [(UpdateSum, "add"), (GlobalWeights, "parameter_change")],
+    "waiting": [(Workers, "gather")],
+    "checkpoint": [(StageRun, "_commit")],
+}
+clock, spent = Clock(), [Counter()]
+
+
+class Timer(Callback):
+    def __init__(self, idle_rounds: int) -> None:
+        self.idle_rounds = idle_rounds
+
+    def on_client_start(self, local: Local) -> None:
+        if local.round <= self.idle_rounds:
+            local.phases = []
+
+    def on_round_end(self, round: Round) -> None:
+        clock.round_ended()
+        spent.append(Counter())
+
+
+def timed(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        started = time.perf_counter()
+        result = function(*arguments)
+        spent[-1][part] += time.perf_counter() - started
+        return result
+
+    return call
+
+
+if __name__ == "__main__":
+    given = options()
+    work, model = given.work, model_of(given.work)
+    data = FederatedData(
+        Arrays(given.folder, work),
+        Natural(),
+        augmentation_of(work),
+        work.batch_size,
+        val_fraction=0,
+        cache_dir=given.folder / "cache",
+    )
+    for part, methods in PARTS.items():
+        for cls, name in methods:
+            setattr(cls, name, timed(part, getattr(cls, name)))
+    idle_rounds = work.rounds - 1 if work.is_paper else 0
+    with tempfile.TemporaryDirectory(dir=given.folder) as run_dir:
+        trainer = FederatedTrainer(
+            rounds=work.rounds,
+            clients_per_round=work.cohort,
+            callbacks=[getattr(callbacks, given.method or "FedAvg")(), Timer(idle_rounds)],
+            run_dir=run_dir,
+            accelerator=given.device,
+            devices=given.workers or "auto",
+            threads=given.threads,
+            precision=given.precision,
+            wandb=WandB("disabled"),
+        )
+        trainer.fit(model, data, 0)
+    worker = trainer._one_worker()
+    test = prepare(data, 0).samples("test", worker.device)
+    with trainer._hardware().applied():
+        started = time.perf_counter()
+        loss = evaluate(model, test, worker).loss
+        seconds = time.perf_counter() - started
+    clock.report(loss, seconds, parts=spent[-2])
