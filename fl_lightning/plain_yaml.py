@@ -23,10 +23,10 @@ SCALARS = {
 # Of editors, word processors and web pages. YAML would misread them, or complain further down.
 SLIPS = {
     r"^[ -]*\xa0|:\xa0": "replace the no-break space with a plain one",
-    r"^ *\t\s*+\S": "indent with spaces, not tabs",
     r"(^ *+-?|[:\[{]) *+[“”‘’„]": "replace the curly quotes with straight ones",
 }
 BACKSLASH = "within double quotes a backslash is an escape: use single quotes, or slashes"
+HINTS = {"escape": BACKSLASH, r"'\t'": "indent with spaces, not tabs"}
 # What the backslashes of a Windows path can become.
 MANGLED_PATH = re.compile(r"\S[\0-\t\v-\x1f]")
 
@@ -66,11 +66,11 @@ def read_yaml(path: Path) -> Any:
         return loader.construct_document(root)
     except InputError:
         raise
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        if isinstance(error, RecursionError):
-            raise InputError(f"{path} is nested deeper than the limit of {MAX_DEPTH}") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested deeper than the limit of {MAX_DEPTH}") from None
+    except (yaml.YAMLError, ValueError) as error:
         reason = " ".join(str(error).replace('in "<unicode string>",', "at").split())
-        hint = f" ({BACKSLASH})" if "escape" in reason else ""
+        hint = "".join(f" ({remedy})" for sign, remedy in HINTS.items() if sign in reason)
         raise InputError(f"{path} is not valid YAML: {reason}{hint}") from error
 
 
@@ -80,11 +80,14 @@ def as_yaml(content: Any) -> str:
 
 
 def _inspect(root: yaml.Node, path: Path) -> None:
-    """Aliases count each time that they are used, since a few can stand for billions of values."""
+    """Aliases count each time that they are used, since a few can stand for billions of values.
+
+    Long text counts as a value for each hundred characters.
+    """
     pending, count = [(root, 0)], 0
     while pending:
         node, depth = pending.pop()
-        count += 1
+        count += 1 + (len(node.value) // 100 if isinstance(node, yaml.ScalarNode) else 0)
         require(count <= MAX_VALUES, f"{path} holds more than the limit of {MAX_VALUES:,} values")
         require(depth <= MAX_DEPTH, f"{path} is nested deeper than the limit of {MAX_DEPTH}")
         if isinstance(node, yaml.ScalarNode) and node.style == '"':

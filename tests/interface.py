@@ -15,6 +15,7 @@ from fl_lightning.study.report.settings import ReportSettings
 from fl_lightning.study.slurm import Batch
 
 PACKAGES = ("", ".callbacks", ".data", ".hooks", ".metrics", ".models")
+HANDED_TO_USERS = ("Samples", "Setup", "Step", "ClientData")
 
 
 def interface():
@@ -40,6 +41,8 @@ def _members(path, cls):
     members = {name: None for parent in ours[:1] for name in inspect.get_annotations(parent)}
     members |= {name: member for parent in ours[:1] for name, member in vars(parent).items()}
     inherited = [vars(parent)["__init__"] for parent in ours if "__init__" in vars(parent)]
+    if cls.__name__ in HANDED_TO_USERS:
+        inherited, members["__init__"] = [], None
     for name, member in (members | {"__init__": next(iter(inherited), None)}).items():
         if not name.startswith("_"):
             yield f"{path}.{name}"

@@ -98,7 +98,7 @@ def test_a_config_saved_on_windows(encoding):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("\trounds: 3", "line 2: indent with spaces"),
+        ("\trounds: 3", "line 2.*indent with spaces"),
         ("  rounds:\xa03", "line 2: replace the no-break space"),
         ("  run_dir: “a”", "line 2: replace the curly quotes"),
         ('  run_dir: "runs\\try"', "line 2: within double quotes a backslash"),

@@ -157,6 +157,10 @@ CASES = {
     "npz images": (lambda: npz((2, 1), (2, 10**6, 10**6)), "8192 pixels a side"),
     "checkpoint": (packed_checkpoint, "unpacks to"),
     "aliases": (lambda: config(LAUGHS), "limit of 100,000 values"),
+    "long aliases": (
+        lambda: config(f"a: &a {'x' * 200_000}\nb: [{'*a,' * 20_000}]"),
+        "100,000 values",
+    ),
     "nesting": (lambda: config(f"trainer: {'[' * 100_000}"), "nested deeper than the limit"),
     "grid": (grid, "1,000,000,000 runs, and the limit is 20,000"),
     "deep folders": (deep_folders, "limit of 64 folders"),

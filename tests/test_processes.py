@@ -187,6 +187,25 @@ def test_placement(monkeypatch, variables, devices, num_nodes, expected):
         assert find_placement(devices, num_nodes) == expected
 
 
+@pytest.mark.parametrize(
+    ("cores", "clients", "workers"),
+    [(2, 5, 3), (4, 5, 5), (2, 4, 2), (2, 51, 2), (8, 5, 5), (1, 5, 1)],
+)
+def test_only_on_a_machine_of_ones_own_do_more_workers_fill_idle_cores(
+    monkeypatch, cores, clients, workers
+):
+    monkeypatch.setattr(os, "cpu_count", lambda: cores)
+    for module in ("cluster", "hardware"):
+        monkeypatch.setattr(f"fl_lightning.runtime.{module}.available_cores", lambda: cores)
+    hardware = Hardware("cpu", None, None, 1, "32-true", False)
+    assert hardware.local_workers(clients) == workers
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    assert hardware.local_workers(clients) == min(cores, clients)
+    monkeypatch.setattr(os, "cpu_count", lambda: cores)
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    assert hardware.local_workers(clients) == min(cores, clients)
+
+
 def test_workers_stay_within_the_jobs_cores(monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))

@@ -128,6 +128,7 @@ def test_paths_are_hidden_wherever_they_stand():
         "out_dir": "(hidden)",
         "more": ["(hidden)", "(hidden)", "mode"],
     }
+    assert mirror.without_paths({"held_out_site": "Oslo"}) == {"held_out_site": "(hidden)"}
     assert mirror.without_paths({"weights": "/x/w"}) == {"weights": "(hidden)"}
     assert mirror.without_paths({"weights": "timm/a.b"}) == {"weights": "timm/a.b"}
 

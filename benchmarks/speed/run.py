@@ -3,7 +3,7 @@
     python benchmarks/speed/run.py CIFAR [--device cuda]
 
 CIFAR is the official archive, or a folder with train/ and test/ class folders. Each measurement is
-added to results.jsonl in --folder, and the same command goes on from there.
+added to a file in --folder, and the same command goes on from there.
 """
 
 import argparse
@@ -58,6 +58,8 @@ def entries(device: str) -> Iterator[Entry]:
             yield Entry(work, "Flower", "flower", settings=tuple(spread))
         yield Entry(work, "Plain loop", "loop", settings=((1, cores),))
     yield Entry("thesis", f"{OURS}, one worker", settings=((1, 1),))
+    if device == "cpu":
+        yield Entry("paper", f"{OURS}, a worker per core", settings=((min(cores, 5), 1),))
     for method, rounds in (("FedProx", 2), ("MOON", 2), ("FedALA", 3)):
         yield Entry("paper", method, flags=(f"--method={method}", f"--rounds={rounds}"))
     yield from (Entry(work, OURS) for work in SCALING)

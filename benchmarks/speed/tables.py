@@ -65,13 +65,14 @@ def _ratios(runs: Runs) -> Iterable[list[str]]:
         *((work, ["pfl, channels-last"], OURS, "") for work in list(WORKS)[:3]),
         ("thesis", [f"{OURS}, one worker"], OURS, ""),
         ("paper", ["Plain loop"], OURS, "≥ 1.5"),
+        ("paper", ["Plain loop"], f"{OURS}, a worker per core", ""),
         ("paper", ["Plain loop"], bf16, "≥ 2.2"),
         ("paper", ["FedProx"], OURS, "≤ 1.05"),
         ("paper", ["MOON"], OURS, "≤ 1.7"),
         ("paper", ["FedALA"], OURS, "≤ 1.35"),
     ):
         known = (work, faster) in runs
-        ratio = f"{of(work, *slower) / of(work, faster):.2f}" if known else "No bf16 hardware"
+        ratio = f"{of(work, *slower) / of(work, faster):.2f}" if known else "Not run"
         yield [work, f"{' or '.join(slower)} / {faster}", ratio, target]
     for larger, smaller, name, key, target in (
         ("1,000 clients", "10 clients", "MOON", "memory", "≤ 1.2"),

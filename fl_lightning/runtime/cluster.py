@@ -78,6 +78,12 @@ def available_cores() -> int:
     return max(1, min(limits))
 
 
+def has_the_machine() -> bool:
+    """Whether nobody has allotted this process its cores."""
+    allotted = any(name.startswith(("SLURM_JOB_", "SLURM_CPUS_")) for name in os.environ)
+    return not allotted and available_cores() == os.cpu_count()
+
+
 def is_srun_follower() -> bool:
     """Whether this is one of a run's several tasks, and not the first, which speaks for them."""
     return _under_srun() and _number("SLURM_PROCID") > 0

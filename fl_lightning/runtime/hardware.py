@@ -1,6 +1,7 @@
 """The hardware settings of a run, and how a worker takes them on."""
 
 import logging
+import math
 import os
 import platform
 from collections.abc import Iterator
@@ -12,7 +13,9 @@ import torch
 
 from fl_lightning.errors import require
 from fl_lightning.runtime.allocator import freed_memory_kept
-from fl_lightning.runtime.cluster import available_cores
+from fl_lightning.runtime.cluster import available_cores, has_the_machine
+
+MOST_IDLE = 0.15
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,13 @@ class Hardware:
         if self.devices is not None:
             return self.devices
         fitting = torch.cuda.device_count() if self.uses_cuda else available_cores() // self.threads
-        return max(1, min(fitting, useful))
+        workers = max(1, min(fitting, useful))
+        # Five clients on four cores would leave three idle for half of the round. The system
+        # shares the cores among five workers, but a job keeps to as many as it was given.
+        idle = 1 - useful / (workers * math.ceil(useful / workers))
+        if idle >= MOST_IDLE and self.threads == 1 and not self.uses_cuda and has_the_machine():
+            return math.ceil(useful / (useful // workers))
+        return workers
 
     def device(self, local_rank: int) -> torch.device:
         if self.uses_cuda:

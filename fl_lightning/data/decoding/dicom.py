@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .pixels import MAX_PIXELS, Header, Scan, UnreadableError, Window, require_size, stretched
+from .pixels import (
+    MAX_PIXELS,
+    Header,
+    Scan,
+    UnreadableError,
+    Window,
+    reason_of,
+    require_size,
+    stretched,
+)
 
 if TYPE_CHECKING:
     from pydicom import Dataset
@@ -75,7 +84,7 @@ def _opened(path: Path, window: Window | None, pixels: bool) -> Iterator["Datase
         yield dataset
     # pydicom and its decoders fail on damaged files with errors of many types.
     except Exception as error:
-        raise UnreadableError(" ".join(str(error).split())) from error
+        raise UnreadableError(reason_of(error)) from error
 
 
 def _require_no_bomb(path: Path) -> None:

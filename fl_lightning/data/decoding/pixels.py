@@ -72,6 +72,11 @@ class Scan(NamedTuple):
         return Header((channels, height, width), kind, self.pixels.dtype != np.uint8, used_bits)
 
 
+def reason_of(error: Exception) -> str:
+    text = getattr(error, "strerror", None) or str(error)
+    return " ".join(text.split()) or type(error).__name__
+
+
 def require_size(height: int, width: int) -> None:
     if not 0 < height * width <= MAX_PIXELS:
         raise UnreadableError(f"it is {height}x{width}, and the limit is {MAX_PIXELS:,} pixels")

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
-from .pixels import MAX_PIXELS, Header, Scan, UnreadableError, require_size, stretched
+from .pixels import MAX_PIXELS, Header, Scan, UnreadableError, reason_of, require_size, stretched
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".pgm", ".ppm")
 # Pillow would hand other formats, whatever the file is called, to outside programs.
@@ -69,7 +69,7 @@ def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
         raise UnreadableError(f"it exceeds the limit of {MAX_PIXELS:,} pixels") from error
     # Pillow's parsers fail on damaged files with errors of many types.
     except Exception as error:
-        raise UnreadableError(getattr(error, "strerror", None) or str(error)) from error
+        raise UnreadableError(reason_of(error)) from error
 
 
 def _require_plain_tiff(image: ImageFile.ImageFile) -> None:
