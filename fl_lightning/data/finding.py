@@ -103,5 +103,5 @@ class ImageFinder:
 
 
 def _key(name: str) -> str:
-    """Windows ignores case in names, and macOS stores accents as separate characters."""
-    return unicodedata.normalize("NFC", name).casefold()
+    """Windows ignores case, macOS stores accents apart, and pasted text has no-break spaces."""
+    return unicodedata.normalize("NFC", name).replace("\xa0", " ").casefold()

@@ -117,7 +117,7 @@ def test_images_are_found_under_root():
     entries = {
         "\\val\\265\\265_l1.jpg": "val/265/265_l1.jpg",
         "007": "deep/007.png",
-        "café 1.PNG": unicodedata.normalize("NFD", "café 1.png"),
+        "café\xa01.PNG": unicodedata.normalize("NFD", "café 1.png"),
         "C:\\Users\\x\\scans\\b\\1.png": "b/1.png",
         "42.0": "00042.png",
         "1.2.840.5": "1.2.840.5.png",
@@ -152,10 +152,11 @@ def test_one_patient_or_site_in_two_spellings_is_one():
 def test_problems_are_all_named_by_row_and_their_images_left_out():
     for name in ("a", "b", "x/c", "y/c", "d", "e", "f", "g"):
         write_image(f"{name}.png")
-    lines = ["a,0,train,1", "gone,1,train,2", "b,,dev,3", "./a.png,1,test,4", "c,1,test,5"]
+    lines = ["a,0,train,1", "gone,9,train,2", "b,,dev,3", "./a.png,1,test,4", "c,1,test,5"]
     lines += ["d,0,test,6", "d,0.0,test,6", "e,#N/A,test,7", "f,1,test,1.23E+11", "g,1,val,8"]
     Path("t.csv").write_text("\n".join(["image,label,split,patient", *lines]))
     catalog = ImageTable("t.csv", group_column="patient").read()
+    assert catalog.classes == ["0", "1"]
     assert (catalog.names, catalog.places) == (["d", "g"], ["row 7", "row 11"])
     expected = [
         "row 2: 'a' is also in row 5, with the label '1'",

@@ -73,11 +73,13 @@ class ImageTable(Source):
             for fault in self._faults(row):
                 problems[row.number].append(fault)
         labels = [row.cells[self.label_column] for row in rows]
-        ranking = rank_labels([label for label in labels if _is_value(label)], self.classes)
+        files = find_images(rows, self.image_column, root, problems)
+        # A row of totals, say, must not add grades.
+        sound = [row.cells[self.label_column] for row in rows if row.number not in problems]
+        ranking = rank_labels(sound, self.classes)
         for row, label in zip(rows, labels, strict=True):
             if label in ranking.refused:
                 problems[row.number].append(ranking.refused[label])
-        files = find_images(rows, self.image_column, root, problems)
         ranks = {
             row.number: ranking.ranks.get(label) for row, label in zip(rows, labels, strict=True)
         }
@@ -166,7 +168,3 @@ def described(problems: Problems, table: str = "") -> list[str]:
         for number in sorted(problems)
         for fault in problems[number]
     ]
-
-
-def _is_value(cell: str) -> bool:
-    return bool(cell) and not SPREADSHEET_ERROR.fullmatch(cell)
