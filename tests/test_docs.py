@@ -7,9 +7,21 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
+import openpyxl
 import pytest
-from studies import sweep
-from support import COMMAND, ROOT, TINY, cli, finish, results, rows, table, write_folders
+from studies import report, sweep
+from support import (
+    COMMAND,
+    ROOT,
+    TINY,
+    cli,
+    finish,
+    results,
+    rows,
+    table,
+    write_folders,
+    write_hospitals,
+)
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -71,6 +83,31 @@ def test_the_readmes_study():
     assert Path("workspace.json").exists()
 
 
+def test_from_a_table_to_a_report(without_figures, capsys):
+    page = "docs/your-data.md"
+    write_hospitals(patients=8)
+    book = openpyxl.Workbook()
+    book.active.append(["Scan", "Grade", "Patient", "Hospital"])
+    for image, label, *others in (row.values() for row in table("t.csv")):
+        book.active.append([Path(image).stem, ["none", "mild", "severe"][int(label) - 1], *others])
+    book.save("knees.xlsx")
+    for name, text in zip(("knees", "alone", "new-site"), blocks(page, "yaml"), strict=True):
+        short = text.replace("seeds: [0, 1, 2]", "seeds: [0]") + "trainer: {rounds: 1, devices: 1}"
+        Path(f"{name}.yaml").write_text(short, encoding="utf-8")
+    for _, command, *arguments in commands(page):
+        if command == "sweep":
+            sweep("--index=0", study=arguments[0])
+        elif command == "report":
+            report("--no_figures", study=arguments[0])
+        else:
+            cli(command, *arguments)
+    output = capsys.readouterr().out
+    for expected in ("0 problems", "Worst site", "1 of 9 runs have", "1 of 6 runs have"):
+        assert expected in output
+    assert len(table("grades.csv")) == 48
+    assert Path("knee-model/model.pt2").exists()
+
+
 def test_the_example_of_a_method_runs_from_outside_the_package(monkeypatch, tmp_path):
     page = "docs/writing-a-method.md"
     Path("mine.py").write_text(blocks(page, "python")[0])
@@ -111,5 +148,11 @@ def test_the_example_studies_are_valid(page, runs, capsys):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    targets = re.findall(r"\]\((?!https:)([^)#]+)#?([^)]*)", page.read_text())
+    for target, anchor in targets:
+        headings = re.findall(
+            r"^#+ (.*)", (page.parent / target).read_text(errors="ignore"), re.MULTILINE
+        )
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings
+        ]
