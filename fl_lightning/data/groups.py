@@ -38,7 +38,7 @@ def numbered(names: Sequence[str]) -> NDArray:
     return np.array([number_of[name] for name in names], dtype=np.int64)
 
 
-def find_leaks(catalog: Catalog, splits: NDArray, used: NDArray, by_site: bool) -> dict[int, str]:
+def find_leaks(catalog: Catalog, splits: NDArray, by_site: bool) -> dict[int, str]:
     """The images that would put a group in two splits or two clients, each with its problem.
 
     A group stays in the last of its splits, so that the test set is whole, and at its first site.
@@ -48,7 +48,7 @@ def find_leaks(catalog: Catalog, splits: NDArray, used: NDArray, by_site: bool) 
     home_of: dict[str, int] = {}
     leaks = {}
     for split in reversed(SPLITS):
-        for image in used[splits[used] == split].tolist():
+        for image in np.flatnonzero(splits == split).tolist():
             home = home_of.setdefault(catalog.groups[image], image)
             if splits[home] != split:
                 fault = f"two splits: {split} here, and {splits[home]}"

@@ -51,7 +51,7 @@ def lay_out(
     natural = isinstance(partition, Natural)
     require(catalog.sites or not natural, "the Natural partition needs data.source.client_column")
     given, notes = _given_splits(catalog, splitting)
-    leaks = find_leaks(catalog, given, np.flatnonzero(given != UNUSED), by_site=natural)
+    leaks = find_leaks(catalog, given, by_site=natural)
     given[list(leaks)] = UNUSED
     groups = Groups(catalog, np.flatnonzero(given != UNUSED))
     splits = given[groups.first]

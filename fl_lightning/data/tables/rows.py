@@ -99,7 +99,7 @@ def _rows_under(
     path: Path, header: _Header, columns: Sequence[str], optional: Sequence[str]
 ) -> list[Row]:
     keys, separator = [_key(name) for name in header.names], header.reading.separator
-    wanted = [*columns, *(name for name in optional if keys.count(_key(name)) == 1)]
+    wanted = [*columns, *(name for name in optional if _key(name) in keys)]
     for name in (*columns, *optional):
         require(keys.count(_key(name)) < 2, f"{path} has more than one column named {name!r}")
     positions = {name: keys.index(_key(name)) for name in wanted}
