@@ -119,6 +119,14 @@ def test_csawm_with_the_authors_split_file(images):
     assert data.cache.shape == (1, 40, 32)
 
 
+def test_csawm_names_an_image_that_is_listed_twice():
+    with (write_csawm("csawm") / "labels/CSAW-M_test.csv").open("a") as file:
+        file.write("\ntest_1.png;1;Left")
+    assert CSAWM("csawm").read().problems == [
+        "CSAW-M_test.csv row 10: 'test_1.png' is also in row 2"
+    ]
+
+
 @pytest.fixture
 def cifar():
     """Two images per batch, in both official forms."""

@@ -2,7 +2,7 @@ from pathlib import Path, PurePosixPath
 
 from fl_lightning.data.catalog import Catalog, Source
 from fl_lightning.data.labels import rank_labels
-from fl_lightning.data.sources.table import described, find_images
+from fl_lightning.data.sources.table import described, find_images, find_repeats
 from fl_lightning.data.tables.rows import read_rows
 from fl_lightning.errors import listing, require
 from fl_lightning.files import absolute
@@ -54,6 +54,7 @@ class CSAWM(Source):
                 if row.cells["Label"] in ranking.refused
             }
             found = find_images(rows, "Filename", images / split, faults)
+            find_repeats(rows, found, "Filename", "Label", ranking.ranks, faults)
             for row in (row for row in rows if row.number not in faults):
                 files.append(found[row.number])
                 labels.append(ranking.ranks[row.cells["Label"]])

@@ -72,18 +72,14 @@ class ImageTable(Source):
         for row in rows:
             for fault in self._faults(row):
                 problems[row.number].append(fault)
-        labels = [row.cells[self.label_column] for row in rows]
         files = find_images(rows, self.image_column, root, problems)
         # A row of totals, say, must not add grades.
         sound = [row.cells[self.label_column] for row in rows if row.number not in problems]
         ranking = rank_labels(sound, self.classes)
-        for row, label in zip(rows, labels, strict=True):
-            if label in ranking.refused:
-                problems[row.number].append(ranking.refused[label])
-        ranks = {
-            row.number: ranking.ranks.get(label) for row, label in zip(rows, labels, strict=True)
-        }
-        self._find_repeats(rows, files, ranks, problems)
+        for row in rows:
+            if refusal := ranking.refused.get(row.cells[self.label_column]):
+                problems[row.number].append(refusal)
+        find_repeats(rows, files, self.image_column, self.label_column, ranking.ranks, problems)
 
         notes = ranking.notes + [
             f"The table has a column {name!r}. Unless data.source.group_column names it, "
@@ -129,26 +125,28 @@ class ImageTable(Source):
             elif name != self.label_column and ROUNDED_ID.fullmatch(cell):
                 yield f"{name} is {cell}, an id that a spreadsheet has rounded: format it as text"
 
-    def _find_repeats(
-        self,
-        rows: list[Row],
-        files: dict[int, Path],
-        ranks: dict[int, int | None],
-        problems: Problems,
-    ) -> None:
-        """Of rows that agree the first stands. Where they do not, none can be trusted."""
-        first_of: dict[Path, Row] = {}
-        for row in rows:
-            if row.number not in files:
-                continue
-            if (first := first_of.setdefault(files[row.number], row)) is row:
-                continue
-            same = ranks[first.number] == ranks[row.number]
-            for one, other in [(row, first)] if same else [(row, first), (first, row)]:
-                label = "" if same else f", with the label {other.cells[self.label_column]!r}"
-                problems[one.number].append(
-                    f"{one.cells[self.image_column]!r} is also in row {other.number}{label}"
-                )
+
+def find_repeats(
+    rows: list[Row],
+    files: dict[int, Path],
+    image_column: str,
+    label_column: str,
+    ranks: dict[str, int],
+    problems: Problems,
+) -> None:
+    """Of rows that agree the first stands. Where they do not, none can be trusted."""
+    first_of: dict[Path, Row] = {}
+    for row in rows:
+        if row.number not in files:
+            continue
+        if (first := first_of.setdefault(files[row.number], row)) is row:
+            continue
+        same = ranks.get(first.cells[label_column]) == ranks.get(row.cells[label_column])
+        for one, other in [(row, first)] if same else [(row, first), (first, row)]:
+            label = "" if same else f", with the label {other.cells[label_column]!r}"
+            problems.setdefault(one.number, []).append(
+                f"{one.cells[image_column]!r} is also in row {other.number}{label}"
+            )
 
 
 def find_images(rows: list[Row], column: str, root: Path, problems: Problems) -> dict[int, Path]:
