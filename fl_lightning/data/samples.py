@@ -92,15 +92,17 @@ class Samples:
         for start in range(0, len(self), size):
             yield self._load(self._rows[start : start + size])
 
+    def num_batches(self, batch_size: int | None = None) -> int:
+        """How many batches `training_batches` yields."""
+        return len(self._cuts(batch_size or self.batch_size)) + 1 if len(self) else 0
+
     def training_batches(
         self, rng: np.random.Generator, batch_size: int | None = None
     ) -> Iterator[Batch]:
         """Every sample once, shuffled and augmented."""
         size = batch_size or self.batch_size
         order = rng.permutation(self._rows)
-        # A last sample on its own has no batch statistics, so it joins the batch before it.
-        cuts = range(size, len(order) - (size > 1), size)
-        batches = np.split(order, cuts) if len(order) else []
+        batches = np.split(order, self._cuts(size)) if len(order) else []
         # Small batches are cheaper together, but a user's own augmentation may mix a batch.
         together = 1
         if type(self._feed.augmentation) is Augmentation:
@@ -112,6 +114,10 @@ class Samples:
             images = images.contiguous(memory_format=torch.channels_last)
             sizes = [len(rows) for rows in some]
             yield from zip(images.split(sizes), labels.split(sizes), strict=True)
+
+    def _cuts(self, size: int) -> range:
+        """A last sample on its own has no batch statistics, so it joins the batch before it."""
+        return range(size, len(self) - (size > 1), size)
 
     def _load(self, rows: NDArray) -> Batch:
         feed = self._feed
