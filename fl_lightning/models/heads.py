@@ -1,5 +1,6 @@
 """A head owns its layer, its loss, and the way from logits to class probabilities."""
 
+import math
 from typing import Literal
 
 import torch
@@ -8,11 +9,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fl_lightning._base.building import Buildable
-from fl_lightning.errors import require, require_at_least
+from fl_lightning.errors import InputError, require, require_at_least
 
 LINKS = ("logit", "probit", "cloglog")
 LEAST_PROBABILITY = 1e-12
 LEAST_DISAGREEMENT = 1e-10
+# Wide enough for a loss that is computed in bfloat16.
+SAME_LOSS = {"rtol": 0.03, "atol": 1e-3}
 
 
 class Head(Buildable):
@@ -56,6 +59,31 @@ class Head(Buildable):
         """The batch's mean loss, as a scalar, from its logits and its labels of shape (B,)."""
         raise NotImplementedError
 
+    def weighted_loss(self, logits: Tensor, labels: Tensor, class_weights: Tensor) -> Tensor:
+        """The mean of the images' losses, each weighted by its true class.
+
+            loss = Σ w[y_i]·loss_i / Σ w[y_i]
+
+        `class_weights` is w, of shape (C,) and on the labels' device. If the batch's weights are
+        all 0, so is the loss. Your own `loss` is called once for each image, and once for the
+        batch, to check that it is their mean. Override this method if it is not, or to save time.
+
+        Examples:
+            Only the second image counts, and its logits are equal, so the loss is ln 2.
+
+            >>> import torch
+            >>> from fl_lightning.models import CrossEntropy
+            >>> logits, labels = torch.tensor([[0.0, 9.0], [0.0, 0.0]]), torch.tensor([0, 1])
+            >>> CrossEntropy().weighted_loss(logits, labels, torch.tensor([0.0, 3.0]))
+            tensor(0.6931)
+        """
+        # A subclass that rewrites `loss` has no use for its parent's shortcut.
+        is_ours = self.loss.__module__.startswith("fl_lightning.")
+        losses = (self._image_losses if is_ours else self._one_by_one)(logits, labels)
+        weights = class_weights[labels].to(torch.promote_types(losses.dtype, torch.float32))
+        total = weights.sum()
+        return (weights * losses).sum() / torch.where(total > 0, total, 1)
+
     def probabilities(self, logits: Tensor) -> Tensor:
         """Turn logits into class probabilities of shape (B, C), whose rows add up to 1."""
         return logits.softmax(1)
@@ -67,6 +95,22 @@ class Head(Buildable):
         related methods take a client's class shares from it.
         """
         return counts
+
+    def _image_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """What `loss` is the mean of, with shape (B,)."""
+        raise NotImplementedError
+
+    def _one_by_one(self, logits: Tensor, labels: Tensor) -> Tensor:
+        pairs = zip(logits.split(1), labels.split(1), strict=True)
+        losses = torch.stack([self.loss(*pair).reshape(()) for pair in pairs])
+        whole = self.loss(logits, labels).detach().float()
+        # A loss that is not finite is for the check of divergence to report.
+        require(
+            not whole.isfinite() or torch.isclose(losses.float().mean(), whole, **SAME_LOSS),
+            f"class weights need a loss for each image, but {type(self).__name__}.loss is not the "
+            "mean of those: write its weighted_loss, or use data.sampling=balanced instead",
+        )
+        return losses
 
 
 class CrossEntropy(Head):
@@ -90,6 +134,49 @@ class CrossEntropy(Head):
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return functional.cross_entropy(logits, labels)
+
+    def _image_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return functional.cross_entropy(logits, labels, reduction="none")
+
+
+class Focal(Head):
+    """Cross-entropy that counts an image the less, the better it is classified already.
+
+        loss = −(1 − p_y)^γ · log p_y,  with  p = softmax(z)
+
+    z is an image's C logits, and y its label. It ignores the order of the classes. Features of
+    shape (B, `num_features`) give logits of shape (B, C).
+
+    Source: Lin et al., 2017, with a softmax in place of their sigmoids. For their factor α, give
+    the model class weights.
+
+    Args:
+        gamma: The exponent γ. At 0 the loss is plain cross-entropy.
+
+    Examples:
+        At p = ½, the loss is a quarter of ln 2.
+
+        >>> import torch
+        >>> from fl_lightning.models import Focal
+        >>> Focal(gamma=2).loss(torch.zeros(1, 2), torch.tensor([0]))
+        tensor(0.1733)
+    """
+
+    ordinal = False
+
+    def __init__(self, gamma: float = 2.0) -> None:
+        super().__init__()
+        require(0 <= gamma < math.inf, f"gamma must be at least 0 and finite, not {gamma}")
+        self.gamma = gamma
+
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return self._image_losses(logits, labels).mean()
+
+    def _image_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        losses = functional.cross_entropy(logits, labels, reduction="none")
+        # With γ below 1, the power's slope is infinite where the model is sure.
+        missing = (-torch.expm1(-losses)).clamp(min=LEAST_PROBABILITY)
+        return missing**self.gamma * losses
 
 
 class OrdinalEncoding(Head):
@@ -122,13 +209,20 @@ class OrdinalEncoding(Head):
         super().build(num_features, num_classes - 1)
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        above = labels[:, None] > torch.arange(logits.shape[1], device=logits.device)
-        return functional.binary_cross_entropy_with_logits(logits, above.to(logits.dtype))
+        return functional.binary_cross_entropy_with_logits(logits, _above(logits, labels))
 
     def probabilities(self, logits: Tensor) -> Tensor:
         above = logits.sigmoid()
         mass = functional.pad(above, (1, 0), value=1) - functional.pad(above, (0, 1), value=0)
         return functional.normalize(mass.clamp(min=0), p=1, dim=1)
+
+    def _image_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        above = _above(logits, labels)
+        return functional.binary_cross_entropy_with_logits(logits, above, reduction="none").mean(1)
+
+
+def _above(logits: Tensor, labels: Tensor) -> Tensor:
+    return (labels[:, None] > torch.arange(logits.shape[1], device=logits.device)).to(logits.dtype)
 
 
 class _Thresholds(CLM):
@@ -197,6 +291,9 @@ class CumulativeLink(Head):
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return functional.cross_entropy(logits, labels)
 
+    def _image_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return functional.cross_entropy(logits, labels, reduction="none")
+
 
 class WeightedKappa(Head):
     """Trains directly for Cohen's weighted kappa, under which distant errors cost more.
@@ -247,3 +344,9 @@ class WeightedKappa(Head):
             by_chance = predicted.sum(0)[:, None] @ true.sum(0)[None]
             observed = (costs * (predicted.T @ true)).sum()
             return observed / ((costs * by_chance / len(labels)).sum() + LEAST_DISAGREEMENT)
+
+    def _image_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        raise InputError(
+            "class weights need a loss for each image, but WeightedKappa's is of a whole batch: "
+            "choose another model.head, or use data.sampling=balanced instead"
+        )

@@ -5,6 +5,7 @@ import warnings
 from dlordinal.losses import BetaLoss, BinomialLoss, ExponentialLoss, TriangularLoss
 from dlordinal.losses.custom_targets_loss import CustomTargetsLoss
 from torch import Tensor, nn
+from torch.nn import functional
 
 from fl_lightning.errors import require, require_positive, require_share
 from fl_lightning.models.heads import Head
@@ -30,6 +31,12 @@ class SoftLabels(Head):
 
     def target_mass(self, counts: Tensor) -> Tensor:
         return counts.lerp(counts @ self.criterion.cls_probs.to(counts), self.eta)
+
+    def _image_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        hard = functional.cross_entropy(logits, labels, reduction="none")
+        targets = self.criterion.cls_probs[labels]
+        soft = functional.cross_entropy(logits, targets, reduction="none")
+        return (1 - self.criterion.eta) * hard + self.criterion.eta * soft
 
     def _criterion(self, num_classes: int) -> CustomTargetsLoss:
         raise NotImplementedError

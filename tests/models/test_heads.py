@@ -1,10 +1,12 @@
 import math
+from copy import deepcopy
 from functools import partial
 
 import pytest
 import torch
 from dlordinal.losses import WKLoss
 from support import checkpoint, cli, fit, results, rows, tiny_data, tiny_model
+from torch.nn import functional
 
 from fl_lightning import Client, FederatedTrainer, InputError
 from fl_lightning.callbacks import FedRep
@@ -17,10 +19,12 @@ from fl_lightning.models import (
     CrossEntropy,
     CumulativeLink,
     Exponential,
+    Head,
     OrdinalEncoding,
     Triangular,
     WeightedKappa,
 )
+from fl_lightning.models.heads import Focal
 
 pytestmark = pytest.mark.usefixtures("without_figures")
 
@@ -149,6 +153,7 @@ def test_the_cumulative_link_exports(link):
     ("make", "message"),
     [
         (lambda: Beta().build(1, 2), "3 to 14 classes, and the data has 2"),
+        (lambda: Focal(gamma=-1), "gamma must be at least 0"),
         (lambda: Triangular(spill=0.3), "at most 2/9"),
         (lambda: Exponential(temperature=0), "temperature"),
         (lambda: CumulativeLink("log"), "logit, probit, cloglog"),
@@ -182,3 +187,71 @@ def test_the_validated_rule_stays_with_its_checkpoint(capsys):
     capsys.readouterr()
     cli("test", "--ckpt_path=run", "--model.prediction=mode", "--trainer.accelerator=cpu")
     assert f"amae               {found['test']['amae']:.3f}" not in capsys.readouterr().out
+
+
+LOGITS = torch.randn(7, 4, generator=torch.Generator().manual_seed(0)) * 2
+LABELS = torch.tensor([0, 0, 0, 1, 3, 3, 2])
+WEIGHTS = torch.tensor([0.5, 4.0, 0.0, 2.0])
+
+
+def test_focal_loss():
+    logits = torch.tensor([[0.9, 0.1], [0.8, 0.2]]).log()
+    expected = -(0.1**2 * math.log(0.9) + 0.8**2 * math.log(0.2)) / 2
+    assert Focal().loss(logits, torch.tensor([0, 1])).item() == pytest.approx(expected)
+    torch.testing.assert_close(Focal(0).loss(LOGITS, LABELS), CrossEntropy().loss(LOGITS, LABELS))
+
+
+@pytest.mark.parametrize("gamma", [0, 0.5, 2])
+def test_focal_gradients_are_finite_where_the_model_is_sure(gamma):
+    logits = torch.tensor([[200.0, 0, -math.inf], [0, 200.0, -math.inf]], requires_grad=True)
+    Focal(gamma).loss(logits, torch.tensor([0, 0])).backward()
+    torch.testing.assert_close(logits.grad, torch.tensor([[0, 0, 0], [-0.5, 0.5, 0]]))
+
+
+class ExpectedError(Head):
+    def loss(self, logits, labels):
+        return (logits.softmax(1) * (torch.arange(4) - labels[:, None]).abs()).sum(1).mean()
+
+
+class Smoothed(CrossEntropy):
+    def loss(self, logits, labels):
+        return functional.cross_entropy(logits, labels, label_smoothing=0.5)
+
+
+class SelfWeighted(Head):
+    def loss(self, logits, labels):
+        return functional.cross_entropy(logits, labels, weight=torch.tensor([1.0, 9, 1, 1]))
+
+
+def test_class_weights_are_normalised_as_pytorchs():
+    expected = functional.cross_entropy(LOGITS, LABELS, weight=WEIGHTS)
+    torch.testing.assert_close(CrossEntropy().weighted_loss(LOGITS, LABELS, WEIGHTS), expected)
+
+
+SHIPPED = [Focal(), OrdinalEncoding(), Binomial(0.3), Beta(), Triangular(), CumulativeLink()]
+
+
+@pytest.mark.parametrize("head", [*SHIPPED, ExpectedError(), Smoothed()])
+def test_a_class_weight_counts_like_that_many_copies_of_its_images(head):
+    head.build(4, 4)
+    logits = head(LOGITS).detach().requires_grad_()
+    copies = torch.arange(7).repeat_interleave((2 * WEIGHTS).long()[LABELS])
+    losses = head.weighted_loss(logits, LABELS, WEIGHTS), head.loss(logits[copies], LABELS[copies])
+    torch.testing.assert_close(*losses)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, logits) for loss in losses))
+    nothing = head.weighted_loss(logits[-1:], LABELS[-1:], WEIGHTS)
+    assert nothing == 0
+    assert not torch.autograd.grad(nothing, logits)[0].any()
+
+
+@pytest.mark.parametrize("head", SHIPPED)
+def test_shipped_heads_weigh_without_reading_a_value(head):
+    head.build(4, 4)
+    logits, labels, weights = (one.to("meta") for one in (head(LOGITS), LABELS, WEIGHTS))
+    assert deepcopy(head).to("meta").weighted_loss(logits, labels, weights).shape == ()
+
+
+@pytest.mark.parametrize("head", [WeightedKappa(), SelfWeighted()])
+def test_class_weights_are_refused_where_the_loss_is_no_mean_over_images(head):
+    with pytest.raises(InputError, match="need a loss for each image"):
+        head.weighted_loss(LOGITS, LABELS, WEIGHTS)
