@@ -1,31 +1,42 @@
 """The data settings of a run."""
 
 import hashlib
-from dataclasses import fields
+import os
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, cast, get_args
 
+import numpy as np
+import torch
 from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from numpy.typing import NDArray
 
-from fl_lightning._base.configurable import describe
+from fl_lightning._base.configurable import apply_reassigned, construct_again, describe
+from fl_lightning._base.console import say
 from fl_lightning._base.files import absolute, default_cache_dir
 from fl_lightning._base.formats import REVISION
 from fl_lightning._base.limits import MAX_SIDE
+from fl_lightning._base.plain_numbers import plain
 from fl_lightning.data import first_release
 from fl_lightning.data.augmentation import Augmentation
 from fl_lightning.data.cache import open_cache
 from fl_lightning.data.catalog import Source, without_unreadable
-from fl_lightning.data.decoding import Preprocessing
+from fl_lightning.data.decoding import Preprocessing, Shape
 from fl_lightning.data.images import as_images
+from fl_lightning.data.loaders import OrderedLoader, TrainingLoader
 from fl_lightning.data.partitions import BernoulliDirichlet, Natural, Partition
 from fl_lightning.data.prepared import PreparedData
-from fl_lightning.data.problems import refuse
+from fl_lightning.data.problems import in_brief, refuse
+from fl_lightning.data.samples import Samples
+from fl_lightning.data.sampling import Sampling
 from fl_lightning.data.sources.phantom import Phantom
 from fl_lightning.data.splitting import Splitting, lay_out
 from fl_lightning.data.survey import ImageSettings
 from fl_lightning.errors import InputError, require, require_at_least
 
 DECIDE_THE_IMAGES = ("source", "image_size", "channels", "cache_dir", "bit_depth", "window")
+MAX_BATCH_SIZE = 100_000_000
 
 
 class FederatedData(LightningDataModule):
@@ -35,6 +46,9 @@ class FederatedData(LightningDataModule):
     disk, and sets the test images aside. Then `partition` deals the others to clients, and each
     client keeps some for validation. A batch is a pair: float images of shape (N, C, H, W) with
     values in [0, 1], and labels of shape (N,), which are ranks from 0.
+
+    It also works in Lightning's own `Trainer`, on one device. There all clients are pooled, and the
+    seed is that of `lightning.seed_everything`, or else 0.
 
     Args:
         source: Phantom, CSAWM, CIFAR10, MedMNIST, ImageFolder, ImageTable, or your own class.
@@ -58,6 +72,15 @@ class FederatedData(LightningDataModule):
         skip_bad: Leave out the images that have a problem, instead of refusing to start.
         on_device: Keep all images in each worker's device memory. By default on a GPU, if they
             take at most a tenth of what is free.
+        sampling: shuffled gives each of a client's images once in an epoch. balanced draws as many
+            images, but equally many from each class that the client holds.
+
+    Attributes:
+        num_classes: The number of classes. This and the others are there after `setup`.
+        classes: Their names, from the lowest grade to the highest.
+        class_counts: The number of training images in each class, over all clients.
+        image_shape: The images' channels, height and width.
+        seed: Decides the partition, the validation split and the batches.
 
     Examples:
         >>> from fl_lightning import FederatedData
@@ -70,7 +93,18 @@ class FederatedData(LightningDataModule):
         ... )
         >>> data.image_size
         (24, 24)
+        >>> data.setup()
+        >>> images, labels = next(iter(data.train_dataloader()))
+        >>> data.num_classes, images.shape
+        (4, torch.Size([32, 1, 24, 24]))
     """
+
+    num_classes: int
+    classes: list[str]
+    class_counts: NDArray
+    image_shape: Shape
+    seed: int
+    _prepared: PreparedData | None = None
 
     def __init__(
         self,
@@ -91,9 +125,20 @@ class FederatedData(LightningDataModule):
         fold: int = 0,
         skip_bad: bool = False,
         on_device: bool | None = None,
+        sampling: Sampling = "shuffled",
     ) -> None:
         super().__init__()
+        batch_size, test_seed = _whole("batch_size", batch_size), plain(test_seed)
+        folds, fold = _whole("folds", folds), _whole("fold", fold)
         require_at_least(1, batch_size=batch_size)
+        require(
+            batch_size <= MAX_BATCH_SIZE,
+            f"batch_size is {batch_size:,}, and the limit is {MAX_BATCH_SIZE:,}: for one step in "
+            "each epoch, give the number of images",
+        )
+        require(
+            sampling in get_args(Sampling), f"sampling must be shuffled or balanced, not {sampling}"
+        )
         require(
             val_fraction is None or 0 <= val_fraction < 1,
             f"val_fraction must be at least 0 and below 1, not {val_fraction}",
@@ -102,7 +147,8 @@ class FederatedData(LightningDataModule):
             0 < test_fraction < 1, f"test_fraction must be between 0 and 1, not {test_fraction}"
         )
         require(channels in (None, 1, 3), f"channels must be 1 or 3, not {channels}")
-        size = (image_size, image_size) if isinstance(image_size, int) else image_size
+        sides: Any = np.repeat(image_size, 2) if np.isscalar(image_size) else image_size
+        size = None if sides is None else [_whole("image_size", side) for side in sides]
         require(
             size is None or (len(size) == 2 and 1 <= min(size) <= max(size) <= MAX_SIDE),
             f"image_size must be a side or [height, width], from 1 to the limit of {MAX_SIDE}, "
@@ -126,19 +172,82 @@ class FederatedData(LightningDataModule):
         self.partition = partition or BernoulliDirichlet()
         self.augmentation = augmentation or Augmentation()
         self.batch_size = batch_size
-        self.val_fraction = val_fraction
-        self.test_fraction = test_fraction
+        self.val_fraction = plain(val_fraction)
+        self.test_fraction = plain(test_fraction)
         self.test_seed = test_seed
         self.image_size = None if size is None else (size[0], size[1])
-        self.channels = channels
+        self.channels = plain(channels)
         self.cache_dir = None if cache_dir is None else absolute(cache_dir)
-        self.bit_depth = bit_depth
-        self.window = None if window is None else (float(window[0]), float(window[1]))
+        self.bit_depth = plain(bit_depth)
+        self.window = None if window is None else (float(plain(window[0])), float(plain(window[1])))
         self.held_out_site = None if held_out_site is None else str(held_out_site)
         self.folds = folds
         self.fold = fold
-        self.skip_bad = skip_bad
-        self.on_device = on_device
+        self.skip_bad = plain(skip_bad)
+        self.on_device = plain(on_device)
+        self.sampling = plain(sampling)
+
+    def setup(self, stage: str | None = None) -> None:
+        """Read and split the images for a plain `Trainer`. `FederatedTrainer` does not call this.
+
+        Validating, testing and predicting keep the seed of an earlier call, and so its splits.
+        """
+        is_new = stage in (None, "fit") or self._prepared is None
+        self._set_up(int(os.environ.get("PL_GLOBAL_SEED", 0)) if is_new else self.seed)
+
+    def train_dataloader(self) -> TrainingLoader:
+        """All clients' training images. Epoch e has the batches of a centralised round e + 1."""
+        return TrainingLoader(self._pooled("train"), self.seed)
+
+    def val_dataloader(self) -> OrderedLoader:
+        """All clients' validation images, in order and without augmentation."""
+        return OrderedLoader(self._pooled("val"))
+
+    def test_dataloader(self) -> OrderedLoader:
+        """The test images, in order and without augmentation."""
+        return OrderedLoader(self._pooled("test"))
+
+    def predict_dataloader(self) -> OrderedLoader:
+        """As `test_dataloader`, but without labels for a module that has no `predict_step`."""
+        module = self.trainer and self.trainer.lightning_module
+        # Lightning's own step hands the whole batch to `forward`.
+        labelled = module is None or is_overridden("predict_step", module)
+        return OrderedLoader(self._pooled("test"), labelled)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The seed, so that a `Trainer`'s checkpoint brings back the splits that it trained on."""
+        return {"seed": self.seed} if self._prepared else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict and state_dict != self.state_dict():
+            self._set_up(state_dict["seed"])
+
+    def _set_up(self, seed: int) -> None:
+        construct_again(self, FederatedData)
+        for part in (self.source, self.partition, self.augmentation):
+            apply_reassigned(part)
+        self._prepared = prepared = prepare(self, seed)
+        self.seed, self.image_shape = seed, prepared.cache.shape
+        self.classes, self.num_classes = prepared.classes, len(prepared.classes)
+        self.class_counts = prepared.class_counts("train").sum(0)
+        if problems := prepared.problems:
+            say(f"Left out for {in_brief(problems)}")
+
+    def _pooled(self, split: str) -> Samples:
+        if self._prepared is None:
+            FederatedData.setup(self)
+        device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+        # Lightning's Tuner, or a callback, may have changed these since.
+        now = {name: getattr(self, name) for name in ("batch_size", "augmentation", "sampling")}
+        prepared = replace(cast(PreparedData, self._prepared), **now)
+        return prepared.samples(split, device if device.type == "cuda" else torch.device("cpu"))
+
+
+def _whole(name: str, value: Any) -> Any:
+    value = plain(value)
+    is_whole = isinstance(value, int) or (isinstance(value, float) and value.is_integer())
+    require(value is None or is_whole, f"{name} must be a whole number, not {value!r}")
+    return value if value is None else int(value)
 
 
 def prepare(
@@ -181,6 +290,7 @@ def prepare(
             natural,
             data.on_device,
             revision,
+            data.sampling,
         )
     except InputError:
         # Too few images may be left only because of these.

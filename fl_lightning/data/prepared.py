@@ -13,6 +13,7 @@ from fl_lightning.data.cache import ImageCache
 from fl_lightning.data.catalog import Catalog
 from fl_lightning.data.partitions import NOBODY
 from fl_lightning.data.samples import ClientData, Feed, Samples
+from fl_lightning.data.sampling import Sampling
 from fl_lightning.data.splitting import Layout, members_by_client
 from fl_lightning.errors import require
 
@@ -44,6 +45,7 @@ class PreparedData:
     natural: bool
     on_device: bool | None
     revision: int
+    sampling: Sampling = "shuffled"
 
     def __post_init__(self) -> None:
         require(len(self.rows("train")), "the partition leaves no images to train on")
@@ -112,4 +114,13 @@ class PreparedData:
     def _feed(self, labels: NDArray, device: torch.device) -> Feed:
         held = self.cache.fits_on(device) if self.on_device is None else self.on_device
         classes = len(self.classes)
-        return Feed(self.cache, labels, classes, self.batch_size, self.augmentation, device, held)
+        return Feed(
+            self.cache,
+            labels,
+            classes,
+            self.batch_size,
+            self.augmentation,
+            device,
+            held,
+            self.sampling,
+        )

@@ -12,6 +12,7 @@ from torch import Tensor
 from fl_lightning._base.transfer import to_device
 from fl_lightning.data.augmentation import Augmentation
 from fl_lightning.data.cache import ImageCache
+from fl_lightning.data.sampling import Sampling, balanced_order
 
 VALUES_AT_A_TIME = 2**20
 
@@ -30,6 +31,7 @@ class Feed:
     augmentation: Augmentation
     device: torch.device
     on_device: bool = False
+    sampling: Sampling = "shuffled"
 
 
 class Samples:
@@ -80,6 +82,11 @@ class Samples:
         """The run's `data.batch_size`."""
         return self._feed.batch_size
 
+    @property
+    def sampling(self) -> Sampling:
+        """The run's `data.sampling`. `labels` and `class_counts` do not depend on it."""
+        return self._feed.sampling
+
     def subset(self, positions: Sequence[int] | NDArray | slice) -> "Samples":
         """The images at these positions, in that order. No pixels are copied."""
         if not isinstance(positions, slice):
@@ -99,10 +106,15 @@ class Samples:
     def training_batches(
         self, rng: np.random.Generator, batch_size: int | None = None
     ) -> Iterator[Batch]:
-        """Every sample once, shuffled and augmented."""
+        """One epoch, shuffled and augmented: every sample once, unless `sampling` is balanced."""
+        if not len(self):
+            return
         size = batch_size or self.batch_size
-        order = rng.permutation(self._rows)
-        batches = np.split(order, self._cuts(size)) if len(order) else []
+        if self.sampling == "balanced":
+            order = self._rows[balanced_order(self.labels, rng)]
+        else:
+            order = rng.permutation(self._rows)
+        batches = np.split(order, self._cuts(size))
         # Small batches are cheaper together, but a user's own augmentation may mix a batch.
         together = 1
         if type(self._feed.augmentation) is Augmentation:
