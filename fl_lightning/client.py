@@ -1,29 +1,36 @@
 """The model that every client trains."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
-from lightning.pytorch import LightningModule
+from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torchmetrics import Metric
 
-from fl_lightning._base.building import Buildable
-from fl_lightning._base.seeding import reseed
-from fl_lightning.data.decoding import Shape
+from fl_lightning._base.configurable import attributes_of
+from fl_lightning._base.members import CONSTRUCTED, members
+from fl_lightning._base.transfer import to_device
+from fl_lightning.data.module import FederatedData
 from fl_lightning.data.samples import Batch
-from fl_lightning.errors import InputError, first_line, require
+from fl_lightning.errors import require
 from fl_lightning.models.backbones import Backbone, SmallNet
 from fl_lightning.models.heads import Head
+from fl_lightning.models.network import RULES
 from fl_lightning.models.optimizers import OptimizerFactory
+from fl_lightning.models.options import Options
+from fl_lightning.models.schedules import SchedulerFactory, WarmUp
+from fl_lightning.models.scored import Scored
 from fl_lightning.models.soft_labels import Binomial
 
-# The names of the model itself start with these, unlike those of what callbacks add to it.
-OWN_PARTS = ("backbone.", "head.")
-RULES = ("mode", "median")
+OPTIONS = tuple(field.name for field in fields(Options))
 
 
-class Client(Buildable, LightningModule):
+class Client(Scored):
     """The model that every client trains: a backbone that gives features, and a head.
 
         logits = head(backbone((images − mean) / std))
@@ -45,6 +52,16 @@ class Client(Buildable, LightningModule):
             better on validation, by the score that selects the round.
         mean: Subtracted from pixels in [0, 1]. One number, or one per channel.
         std: Divides the pixels after that.
+        lr_scheduler: Any of PyTorch's, such as CosineAnnealingLR. It is stepped once a round.
+        warmup_rounds: The rate rises evenly over this many rounds, before the scheduler starts.
+        head_lr: The head's learning rate. By default the optimiser's.
+        class_weights: Weigh each image's loss by its class: one number for each class, or balanced
+            for the inverse of the classes' shares among the client's own training images.
+        init_from: A run folder or checkpoint, whose weights training starts from.
+        freeze: Parameters whose names start with one of these, such as backbone., do not train.
+        lora_rank: Freeze the backbone, and train adapters of this rank in it. Needs peft.
+        norm: group puts GroupNorm in the place of the backbone's BatchNorm.
+        metrics: Further TorchMetrics by name, which are logged as val/NAME and tested.
 
     Examples:
         >>> from functools import partial
@@ -58,10 +75,6 @@ class Client(Buildable, LightningModule):
         (torch.Size([8, 4]), torch.Size([8, 5]))
     """
 
-    pixel_mean: Tensor
-    pixel_std: Tensor
-    _seeds_itself = True
-
     def __init__(
         self,
         backbone: Backbone | nn.Module | None = None,
@@ -70,6 +83,16 @@ class Client(Buildable, LightningModule):
         prediction: Literal["mode", "median", "auto"] = "mode",
         mean: float | list[float] = 0.5,
         std: float | list[float] = 0.5,
+        *,
+        lr_scheduler: SchedulerFactory | None = None,
+        warmup_rounds: int = 0,
+        head_lr: float | None = None,
+        class_weights: Literal["balanced"] | list[float] | None = None,
+        init_from: str | Path | None = None,
+        freeze: list[str] | None = None,
+        lora_rank: int | None = None,
+        norm: Literal["group"] | None = None,
+        metrics: dict[str, Metric] | None = None,
     ) -> None:
         super().__init__()
         self.backbone = SmallNet() if backbone is None else backbone
@@ -79,51 +102,44 @@ class Client(Buildable, LightningModule):
         self.prediction = prediction
         self.mean = mean
         self.std = std
-        self.num_features = 0
-        self._validated_rule = RULES[0]
-        self._channels = -1
-        self.register_load_state_dict_post_hook(_after_loading)
+        self._options = Options(
+            lr_scheduler,
+            warmup_rounds,
+            head_lr,
+            class_weights,
+            init_from,
+            freeze,
+            lora_rank,
+            norm,
+            metrics,
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A setting that is changed later takes effect, and is checked, as in the constructor."""
         if name == "prediction":
             require(value in (*RULES, "auto"), f"{name} must be mode, median or auto, not {value}")
-        elif name in ("mean", "std"):
-            tensor = _per_channel(name, value)
-            require(name == "mean" or (tensor > 0).all(), f"std must be positive, not {value}")
-            self.register_buffer(f"pixel_{name}", tensor.to(self.device), persistent=False)
+        is_free = CONSTRUCTED in vars(self) and name not in members(self)
+        if name in OPTIONS and is_free and not isinstance(value, Tensor | nn.Module):
+            name, value = "_options", replace(self._options, **{name: value})
         super().__setattr__(name, value)
 
-    def build(self, shape: Shape, num_classes: int, seed: int, pretrained: bool = True) -> None:
-        """Create the layers of the head, and of the backbone if it is a `Backbone`.
+    def __getattr__(self, name: str) -> Any:
+        if name in OPTIONS and CONSTRUCTED in vars(self) and name not in members(self):
+            value = getattr(self._options, name)
+            # A subclass may yet want to register a buffer under this name.
+            if value is not None or type(self) is Client:
+                return value
+        return super().__getattr__(name)
 
-        Args:
-            shape: The images' channels, height and width.
-            num_classes: The number of classes.
-            seed: Decides the new layers' random weights.
-            pretrained: Whether to load the backbone's pretrained weights, if it names any.
-        """
-        self.cpu().float()
-        self.additions.clear()
-        self.rule = RULES[0]
-        reseed(seed, "backbone")
-        if isinstance(self.backbone, Backbone):
-            channels = max(shape[0], self.pixel_mean.numel(), self.pixel_std.numel())
-            self.backbone.build(channels, *shape[1:])
-            if pretrained:
-                self.backbone.load_pretrained()
-        self.num_features = self._count_features(shape)
-        reseed(seed, "head")
-        self.head.build(self.num_features, num_classes)
-
-    def features(self, images: Tensor) -> Tensor:
-        """Normalise images with values in [0, 1], and return their features, one row for each."""
-        normalised = (images - self.pixel_mean) / self.pixel_std
-        return self.backbone(normalised.expand(-1, self._channels, -1, -1)).flatten(1)
-
-    def forward(self, images: Tensor) -> Tensor:
-        """The head's logits for images with values in [0, 1], one row for each."""
-        return self.head(self.features(images))
+    def setup(self, stage: str) -> None:
+        """Under Lightning's own `Trainer`, build the layers for its `FederatedData`."""
+        data = getattr(self._trainer, "datamodule", None)
+        if isinstance(data, FederatedData):
+            if not self.num_features:
+                self.build(data.image_shape, data.num_classes, data.seed)
+                self.train()
+            self._weigh_classes(data.class_counts)
+        require(self.num_features, "call Client.build first, or give the Trainer a FederatedData")
 
     def training_step(
         self, batch: Batch, batch_idx: int, adjust: Callable[[Tensor], Tensor] | None = None
@@ -142,12 +158,32 @@ class Client(Buildable, LightningModule):
         images, labels = batch
         features = self.features(images)
         logits = self.head(features).float()
-        loss = self.head.loss(adjust(logits) if adjust else logits, labels)
+        seen = adjust(logits) if adjust else logits
+        if self._options.class_weights is None:
+            loss = self.head.loss(seen, labels)
+        else:
+            loss = self.head.weighted_loss(seen, labels, self._class_weights)
         return {"loss": loss, "features": features, "logits": logits}
 
-    def configure_optimizers(self) -> Optimizer:
-        """A new optimiser over the parameters that are not frozen."""
-        return self.optimizer([tensor for tensor in self.parameters() if tensor.requires_grad])
+    def configure_optimizers(self) -> Any:
+        """A new optimiser over the parameters that are not frozen.
+
+        With `lr_scheduler` or `warmup_rounds`, it is a dict of `optimizer` and `lr_scheduler`.
+        """
+        options = self._options
+        optimizer = self.optimizer(self._parameter_groups())
+        scheduler = options.lr_scheduler(optimizer) if options.lr_scheduler else None
+        plateau = isinstance(scheduler, ReduceLROnPlateau)
+        monitor = getattr(scheduler, "monitor", getattr(self._trainer, "monitor", "val/loss"))
+        if options.warmup_rounds:
+            scheduler = WarmUp(optimizer, options.warmup_rounds, scheduler)
+        if scheduler is None:
+            return optimizer
+        # Lightning steps it after so many epochs, and counts them from round to round.
+        schedule = {"scheduler": scheduler, "frequency": getattr(self._trainer, "local_epochs", 1)}
+        if plateau:
+            schedule |= {"monitor": monitor, "reduce_on_plateau": True}
+        return {"optimizer": optimizer, "lr_scheduler": schedule}
 
     @property
     def rule(self) -> str:
@@ -177,34 +213,27 @@ class Client(Buildable, LightningModule):
             return probabilities.argmax(1)
         return (probabilities.cumsum(1)[:, :-1] < 0.5).sum(1)
 
-    @torch.no_grad()
-    def _count_features(self, shape: Shape) -> int:
-        """Try the images as they are, then grey ones in the three channels that many expect."""
-        self.eval()
-        failures = []
-        for self._channels in (-1, 3):
-            try:
-                return self.features(torch.zeros(2, *shape)).shape[1]
-            except (RuntimeError, ValueError, AssertionError, AttributeError) as error:
-                failures.append(error)
-        raise InputError(
-            f"model.backbone cannot turn images of shape {shape} into a tensor of features "
-            f"({first_line(failures[0])}): check data.image_size and data.channels"
-        ) from failures[0]
+    def _parameter_groups(self) -> list[Any]:
+        trained = {name: one for name, one in self.named_parameters() if one.requires_grad}
+        if self._options.head_lr is None:
+            return list(trained.values())
+        head = [trained.pop(name) for name in list(trained) if name.startswith("head.")]
+        # Either may be empty while it is frozen. A scheduler's list of two rates then still fits.
+        return [{"params": list(trained.values())}, {"params": head, "lr": self._options.head_lr}]
+
+    def _weigh_classes(self, counts: NDArray) -> None:
+        """For training on images with these counts of labels."""
+        if (weights := self._options.class_weights) is None:
+            return
+        values = 1 / np.maximum(counts, 1) if weights == "balanced" else np.array(weights)
+        require(
+            len(values) == len(counts),
+            f"model.class_weights has {len(values)} numbers, but there are {len(counts)} classes",
+        )
+        tensor = to_device(values.astype(np.float32), self.pixel_mean.device)
+        self.register_buffer("_class_weights", tensor, persistent=False)
 
 
-def freshly_evaluating(module: nn.Module) -> None:
-    """Eval mode, after the weights have changed. Some layers cache values until they train."""
-    module.train()
-    module.eval()
-
-
-def _after_loading(module: nn.Module, _: object) -> None:
-    if not module.training:
-        freshly_evaluating(module)
-
-
-def _per_channel(name: str, values: float | Sequence[float]) -> Tensor:
-    tensor = torch.tensor(values, dtype=torch.float32).view(-1, 1, 1)
-    require(len(tensor) in (1, 3), f"{name} must be one number or three, not {values}")
-    return tensor
+def settings_of(model: Client) -> dict[str, Any]:
+    """The present value of each argument of `Client`."""
+    return attributes_of(model, Client) | vars(model._options)

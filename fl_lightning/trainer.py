@@ -3,11 +3,15 @@
 import os
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal
 
+from lightning.fabric.loggers import Logger
+
 from fl_lightning._base.configurable import construct_again
 from fl_lightning._base.files import absolute
+from fl_lightning._base.plain_numbers import plain
 from fl_lightning.client import Client
 from fl_lightning.data.module import FederatedData, prepare
 from fl_lightning.data.prepared import PreparedData
@@ -17,6 +21,7 @@ from fl_lightning.experiment.identity import Experiment
 from fl_lightning.experiment.methods import arrange, in_running_order
 from fl_lightning.experiment.traces import Trace, process_kept, traced
 from fl_lightning.federation.checkpoints import Checkpoint
+from fl_lightning.federation.context import Recipe
 from fl_lightning.federation.fitting import fit_run
 from fl_lightning.federation.run import Run
 from fl_lightning.federation.selection import parse_monitor
@@ -71,6 +76,14 @@ class FederatedTrainer:
             PyTorch's default; in matrix products too (true); or nowhere (false).
         process_group_backend: How workers exchange each round's sum. The result is the same. nccl
             needs a GPU for each worker.
+        local_steps: A client's optimiser steps in each round, in place of local_epochs.
+        accumulate_grad_batches: An optimiser step takes the mean gradient of this many batches.
+        gradient_clip_val: Clip each step's gradient to this.
+        gradient_clip_algorithm: Clip the gradient's L2 norm, or each of its values.
+        keep_optimizer_state: Each client keeps its optimiser's state, such as momentum, from round
+            to round.
+        monitor_mode: Whether a lower or a higher monitor is better, where its metric does not say.
+        logger: Lightning loggers, such as CSVLogger, that get each round's row.
 
     Attributes:
         folder: The run folder of the last `fit` or `partition`.
@@ -111,9 +124,17 @@ class FederatedTrainer:
         wandb: WandB = WandB(),  # noqa: B008  # Copied below. As a type, it gives --trainer.wandb.*.
         tf32: bool | Literal["convolutions"] = "convolutions",
         process_group_backend: Literal["gloo", "nccl"] = "gloo",
+        *,
+        local_steps: int | None = None,
+        accumulate_grad_batches: int = 1,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: Literal["norm", "value"] = "norm",
+        keep_optimizer_state: bool = False,
+        monitor_mode: Literal["min", "max"] | None = None,
+        logger: Logger | list[Logger] | None = None,
     ) -> None:
         require(
-            devices == "auto" or isinstance(devices, int),
+            devices == "auto" or isinstance(devices, Integral),
             f"devices must be a number of workers or auto, not {devices}. "
             "Choose GPUs with CUDA_VISIBLE_DEVICES",
         )
@@ -125,6 +146,21 @@ class FederatedTrainer:
             devices=None if devices == "auto" else devices,
             num_nodes=num_nodes,
             threads=threads,
+            local_steps=local_steps,
+            accumulate_grad_batches=accumulate_grad_batches,
+        )
+        require(
+            local_steps is None or local_epochs == 1,
+            f"local_steps takes the place of local_epochs, which is {local_epochs}: set that to 1",
+        )
+        require_at_least(0, gradient_clip_val=gradient_clip_val)
+        require(
+            gradient_clip_algorithm in ("norm", "value"),
+            f"gradient_clip_algorithm must be norm or value, not {gradient_clip_algorithm!r}",
+        )
+        require(
+            monitor_mode in (None, "min", "max"),
+            f"monitor_mode must be min, max or unset, not {monitor_mode!r}",
         )
         require(precision in PRECISIONS, f"precision must be one of {PRECISIONS}, not {precision}")
         require(accelerator in ACCELERATORS, f"accelerator must be one of {ACCELERATORS}")
@@ -157,6 +193,14 @@ class FederatedTrainer:
         self.wandb = replace(wandb)
         self.tf32 = tf32 if isinstance(tf32, str) else bool(tf32)
         self.process_group_backend = process_group_backend
+        self.local_steps = local_steps
+        self.accumulate_grad_batches = accumulate_grad_batches
+        self.gradient_clip_val = gradient_clip_val
+        self.gradient_clip_algorithm = gradient_clip_algorithm
+        self.keep_optimizer_state = keep_optimizer_state
+        self.monitor_mode = monitor_mode
+        self.logger = logger
+        vars(self).update({name: plain(value) for name, value in vars(self).items()})
         self.folder = self.run_dir
         self._request = Request()
 
@@ -332,6 +376,15 @@ class FederatedTrainer:
             centralized=self.centralized,
             allow_code_change=self.allow_code_change,
             wandb=self.wandb,
+            recipe=Recipe(
+                self.local_steps,
+                self.accumulate_grad_batches,
+                self.gradient_clip_val,
+                self.gradient_clip_algorithm,
+                self.keep_optimizer_state or self.centralized,
+            ),
+            monitor_mode=self.monitor_mode,
+            logger=self.logger,
         )
 
     def _place(

@@ -40,8 +40,9 @@ def interface():
 
 def _members(path, cls):
     ours = [parent for parent in cls.__mro__ if parent.__module__.startswith("fl_lightning")]
-    members = {name: None for parent in ours[:1] for name in inspect.get_annotations(parent)}
-    members |= {name: member for parent in ours[:1] for name, member in vars(parent).items()}
+    own = ours[:3][::-1] if cls.__name__ == "Client" else ours[:1]
+    members = {name: None for parent in own for name in inspect.get_annotations(parent)}
+    members |= {name: member for parent in own for name, member in vars(parent).items()}
     inherited = [vars(parent)["__init__"] for parent in ours if "__init__" in vars(parent)]
     if cls.__name__ in HANDED_TO_USERS:
         inherited, members["__init__"] = [], None

@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 
 from fl_lightning._base.fingerprint import fingerprint
 from fl_lightning._base.members import BUILT, CONSTRUCTED, GIVEN, is_shipped, members
+from fl_lightning._base.plain_numbers import plain
 
 PUBLIC_PACKAGES = (
     "fl_lightning",
@@ -27,12 +28,13 @@ PUBLIC_PACKAGES = (
     "fl_lightning.models",
     "torch.nn",
     "torch.optim",
+    "torch.optim.lr_scheduler",
 )
 
 
 class _NotingConstruction(ABCMeta):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        instance = super().__call__(*args, **kwargs)
+        instance = super().__call__(*plain(args), **{key: plain(kwargs[key]) for key in kwargs})
         vars(instance)[CONSTRUCTED] = _attribute_hashes(instance)
         return instance
 

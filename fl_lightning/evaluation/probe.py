@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from fl_lightning._base.seeding import generators_kept, reseed
-from fl_lightning.client import Client, freshly_evaluating
+from fl_lightning.client import Client
 from fl_lightning.data.decoding import Shape
+from fl_lightning.models.network import freshly_evaluating
 from fl_lightning.runtime.switches import attribute_set
 
 MOST_VALUES = 256

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from fl_lightning._base.spelling import in_natural_order
-from fl_lightning.client import RULES, Client, freshly_evaluating
+from fl_lightning.client import Client
 from fl_lightning.data.samples import Samples
 from fl_lightning.evaluation.scores import (
     LOWER_IS_BETTER,
@@ -16,6 +16,7 @@ from fl_lightning.evaluation.scores import (
     confusion_matrix,
     per_class_recall,
 )
+from fl_lightning.models.network import RULES, freshly_evaluating
 from fl_lightning.runtime.workers import Workers
 
 # The scores that are cheap enough to compute for thousands of clients in every round.

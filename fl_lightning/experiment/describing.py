@@ -8,6 +8,7 @@ from pydoc import ErrorDuringImport, locate
 from typing import Any
 
 from jsonargparse import ArgumentParser
+from torch.optim import Optimizer
 
 from fl_lightning._base.configurable import (
     apply_reassigned,
@@ -21,7 +22,7 @@ from fl_lightning._base.configurable import (
 )
 from fl_lightning._base.fingerprint import fingerprint
 from fl_lightning._base.formats import REVISION
-from fl_lightning.client import Client
+from fl_lightning.client import Client, settings_of
 from fl_lightning.data.module import FederatedData
 from fl_lightning.errors import InputError, first_line, require
 from fl_lightning.experiment.identity import Experiment
@@ -30,6 +31,7 @@ from fl_lightning.experiment.objects import Inventory
 from fl_lightning.experiment.settings import Config
 from fl_lightning.experiment.user_code import hash_reached, hash_user_code, user_classes
 from fl_lightning.models.optimizers import describe_optimizer, trial_optimizer
+from fl_lightning.models.schedules import describe_scheduler, trial_scheduler
 
 
 def identify(trainer: Any, model: Client, data: FederatedData, seed: int) -> Experiment:
@@ -43,6 +45,10 @@ def identify(trainer: Any, model: Client, data: FederatedData, seed: int) -> Exp
     inventory.settle("data.source", data.source)
     inventory.settle("data.partition", data.partition)
     inventory.code.append(type(trial_optimizer(model.optimizer)))
+    if factory := model._options.lr_scheduler:
+        scheduler, arguments = trial_scheduler(factory, _scheduled_optimizer(model))
+        inventory.code.append(type(scheduler))
+        inventory.add_beyond_config("the arguments of model.lr_scheduler", arguments)
     config = describe_run(trainer, model, data, seed)
     code = hash_user_code(user_classes(model, data, trainer.callbacks))
     return Experiment(
@@ -86,7 +92,7 @@ def describe_model(model: Client) -> dict[str, Any]:
         return flat
     accepted, given = _accepted(cls), given_arguments(model)
     own = {
-        name: _described_optimizer(value) if name == "optimizer" else describe(value)
+        name: _described(model, name, value)
         for name, value in arguments_of(model).items()
         if name in accepted or (name in given and name not in flat)
     }
@@ -131,11 +137,22 @@ def _accepted(cls: type) -> list[str]:
     return list(parameters_of(cls))
 
 
-def _described_optimizer(value: Any) -> Any:
-    """A subclass may take a name there."""
-    return describe_optimizer(value) if callable(value) else describe(value)
+def _described(model: Client, name: str, value: Any) -> Any:
+    """A subclass may take a name in the place of a factory."""
+    if name == "optimizer" and callable(value):
+        return describe_optimizer(value)
+    if name == "lr_scheduler" and callable(value):
+        return describe_scheduler(value, _scheduled_optimizer(model))
+    return describe(value)
 
 
 def _flat(model: Client) -> dict[str, Any]:
     optimizer = describe_optimizer(model.optimizer)
-    return describe(attributes_of(model, Client) | {"optimizer": optimizer})
+    settings = settings_of(model) | {"optimizer": optimizer}
+    if factory := settings["lr_scheduler"]:
+        settings["lr_scheduler"] = describe_scheduler(factory, _scheduled_optimizer(model))
+    return describe(settings)
+
+
+def _scheduled_optimizer(model: Client) -> Optimizer:
+    return trial_optimizer(model.optimizer, groups=1 if model._options.head_lr is None else 2)

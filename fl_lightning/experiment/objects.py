@@ -15,20 +15,20 @@ from fl_lightning._base.configurable import (
     Configurable,
     apply_reassigned,
     arguments_of,
-    attributes_of,
     changed_since_construction,
     reassigned,
 )
 from fl_lightning._base.fingerprint import fingerprint
 from fl_lightning._base.hashing import text_hash
 from fl_lightning._base.members import is_shipped, members
-from fl_lightning.client import Client
+from fl_lightning.client import OPTIONS, Client, settings_of
 from fl_lightning.experiment.settings import VARIABLE, WEIGHTS
 
 # These follow from the settings, or are a run's own state.
 NOT_OF_A_CLIENT = {
     *members(LightningModule()).keys(),
     *("optimizer", "additions", "num_features", "_channels", "_validated_rule"),
+    *("_options", "lr_scheduler", "_class_weights"),
     "_load_state_dict_post_hooks",
 }
 
@@ -64,7 +64,8 @@ class Inventory:
         left_out = made_by_build(part) - edited
         if isinstance(part, Client):
             left_out |= _implied_by_settings(part)
-            arguments |= attributes_of(part, Client)
+            own = {name: one for name, one in arguments.items() if name in held and name in OPTIONS}
+            arguments |= settings_of(part) | own
         for name in sorted((arguments.keys() | held.keys()) - left_out):
             where, value = f"{path}.{name}", held.get(name, arguments.get(name))
             is_said = name in arguments and _is_in_config(arguments[name])
@@ -80,6 +81,10 @@ class Inventory:
                 found = fingerprint(value)
                 self.derived[VARIABLE + where] = found.whole
                 self.code += found.code
+
+    def add_beyond_config(self, path: str, value: object) -> None:
+        if not _is_in_config(value):
+            self._add_object(path, value)
 
     def settle(self, path: str, part: object) -> None:
         self.assigned += [f"{path}.{name}" for name in reassigned(part)]

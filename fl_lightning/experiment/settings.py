@@ -16,13 +16,30 @@ CIRCUMSTANCES = (
     "trainer.process_group_backend",
     "trainer.allow_code_change",
     "trainer.wandb",
+    "trainer.logger",
     "data.cache_dir",
     "data.on_device",
 )
 # Data may move between machines: its content is compared instead.
 LOCATIONS = ("data.source.path", "data.source.root", "data.source.split_file")
 # What a run had that was stored before these settings existed.
-ADDED_LATER = {"trainer.tf32": "convolutions", "data.source.encoding": None}
+ADDED_LATER = {
+    "trainer.tf32": "convolutions",
+    "data.source.encoding": None,
+    "data.sampling": "shuffled",
+    "model.warmup_rounds": 0,
+    "trainer.accumulate_grad_batches": 1,
+    "trainer.gradient_clip_algorithm": "norm",
+    "trainer.keep_optimizer_state": False,
+    **dict.fromkeys(
+        f"trainer.{name}" for name in ("local_steps", "gradient_clip_val", "monitor_mode")
+    ),
+    **dict.fromkeys(
+        f"model.{name}"
+        for name in ("lr_scheduler", "head_lr", "class_weights", "init_from", "metrics")
+    ),
+    **dict.fromkeys(f"model.{name}" for name in ("freeze", "lora_rank", "norm")),
+}
 # Starts the names of what a user's class reaches. Each counts only if the run has recorded it.
 REACHED = "the "
 HELPER = f"{REACHED}module "

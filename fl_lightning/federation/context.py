@@ -8,6 +8,17 @@ from fl_lightning.runtime.workers import Workers
 
 
 @dataclass(frozen=True)
+class Recipe:
+    """The trainer's settings of local training."""
+
+    local_steps: int | None = None
+    accumulate_grad_batches: int = 1
+    gradient_clip_val: float | None = None
+    gradient_clip_algorithm: str = "norm"
+    keeps_optimizer: bool = False
+
+
+@dataclass(frozen=True)
 class StageContext:
     """What a worker brings to every client of a stage."""
 
@@ -16,7 +27,7 @@ class StageContext:
     states: ClientStates
     workers: Workers
     seed: int
-    keeps_optimizer: bool = False
+    recipe: Recipe
 
     @property
     def module(self) -> Any:

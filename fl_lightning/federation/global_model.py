@@ -7,9 +7,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from fl_lightning.client import OWN_PARTS
 from fl_lightning.errors import InputError, require
 from fl_lightning.hooks import Tensors
+from fl_lightning.models.network import OWN_PARTS
 
 
 class GlobalModel:

@@ -5,6 +5,8 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from lightning.fabric.loggers import Logger
+
 from fl_lightning._base.configurable import class_path
 from fl_lightning._base.console import say
 from fl_lightning._base.files import writing
@@ -21,7 +23,7 @@ from fl_lightning.experiment.identity import Experiment, config_says_all
 from fl_lightning.experiment.settings import VARIABLE, experiment_settings
 from fl_lightning.federation.client_state import ClientStates
 from fl_lightning.federation.compatibility import check_compatible, name_of
-from fl_lightning.federation.context import StageContext
+from fl_lightning.federation.context import Recipe, StageContext
 from fl_lightning.federation.global_model import GlobalModel, make_resident, weights_sha256
 from fl_lightning.federation.personal import PersonalTest, is_personal_only, map_personal_models
 from fl_lightning.federation.selection import Selection, ValidationSelection
@@ -58,6 +60,9 @@ class Run:
     centralized: bool
     allow_code_change: bool
     wandb: WandB
+    recipe: Recipe
+    monitor_mode: str | None
+    logger: Logger | list[Logger] | None
 
     def __post_init__(self) -> None:
         model, data = self.model, self.data
@@ -206,10 +211,9 @@ class Run:
         make_resident(stage.module, workers.device)
         folder = stage_folder(self.folder.path, stage.name)
         states = ClientStates(folder / "clients", workers.device)
-        context = StageContext(
-            stage, GlobalModel(stage.module), states, workers, self.seed, self.centralized
-        )
         is_main = stage.name == "main"
+        recipe = self.recipe if is_main else Recipe(keeps_optimizer=self.centralized)
+        context = StageContext(stage, GlobalModel(stage.module), states, workers, self.seed, recipe)
         selection = ValidationSelection(context, data, self.monitor) if is_main else Selection()
         header = {
             "stage": stage.name,

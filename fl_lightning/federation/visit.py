@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 
 from fl_lightning._base.running_mean import RunningMean
 from fl_lightning._base.seeding import generator, reseed, streams
-from fl_lightning.client import freshly_evaluating
 from fl_lightning.data.samples import ClientData
 from fl_lightning.errors import require
 from fl_lightning.federation.compatibility import name_of
@@ -19,6 +18,7 @@ from fl_lightning.federation.context import StageContext
 from fl_lightning.federation.step import GradientStep, new_loss_scaler
 from fl_lightning.hooks import Callback, Local, Phase
 from fl_lightning.hooks.callback import implementing
+from fl_lightning.models.network import freshly_evaluating
 from fl_lightning.models.optimizers import fuse
 
 OPTIMIZER_STATE = "optimizer"
@@ -124,7 +124,9 @@ class Visit(Local):
             f"{type(self.module).__name__}.configure_optimizers must return one optimiser",
         )
         fuse(optimizer)
-        keep = self._context.keeps_optimizer and len(self.phases) == 1 and not self._throw_away
+        keep = (
+            self._context.recipe.keeps_optimizer and len(self.phases) == 1 and not self._throw_away
+        )
         if keep and (state := self._context.states.load(OPTIMIZER_STATE, self.client)):
             optimizer.load_state_dict(state)
         yield optimizer

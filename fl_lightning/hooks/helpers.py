@@ -3,9 +3,10 @@
 import torch
 
 from fl_lightning._base.running_mean import RunningMean
-from fl_lightning.client import OWN_PARTS, Client
+from fl_lightning.client import Client
 from fl_lightning.data.samples import Samples
 from fl_lightning.hooks.local import Local, Tensors
+from fl_lightning.models.network import OWN_PARTS
 
 
 @torch.no_grad()

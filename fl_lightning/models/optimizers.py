@@ -14,10 +14,11 @@ from fl_lightning.errors import InputError, first_line
 OptimizerFactory = Callable[[Iterable], Optimizer]
 
 
-def trial_optimizer(factory: OptimizerFactory) -> Optimizer:
+def trial_optimizer(factory: OptimizerFactory, groups: int = 1) -> Optimizer:
     """An optimiser to inspect, which a class, a partial and a lambda can all give."""
+    parameters = [nn.Parameter(torch.zeros(1, 1)) for _ in range(groups)]
     try:
-        return factory([nn.Parameter(torch.zeros(1, 1))])
+        return factory(parameters if groups == 1 else [{"params": [one]} for one in parameters])
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"model.optimizer: {first_line(error)}") from error
 
