@@ -38,6 +38,7 @@ class GlobalModel:
             for parent, _, attribute in (name.rpartition(".") for name in self.buffers)
         ]
         self.named = self.parameters | self.buffers
+        self.nbytes = sum(tensor.nbytes for tensor in self.named.values())
         self.take_from_module()
 
     def take_from_module(self) -> None:
