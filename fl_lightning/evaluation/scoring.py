@@ -1,6 +1,7 @@
 """Scoring a model, with the same bits on any number of workers."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -25,10 +26,13 @@ CLIENT_SCORES = ("mae", "amae", "balanced_accuracy", "accuracy")
 
 @dataclass(frozen=True)
 class Evaluation:
+    """`logged` is what the module's own step has logged, on all of these images."""
+
     labels: NDArray
     predictions: NDArray
     probabilities: NDArray
     loss: float
+    logged: Mapping[str, float] = field(default_factory=dict)
 
     def confusion(self, rows: NDArray | slice = slice(None)) -> NDArray:
         num_classes = self.probabilities.shape[1]
@@ -36,11 +40,13 @@ class Evaluation:
 
     def scores(self) -> dict[str, float]:
         confusion = self.confusion()
-        return {"loss": self.loss} | {name: score(confusion) for name, score in SCORES.items()}
+        shipped = {name: score(confusion) for name, score in SCORES.items()}
+        return {"loss": self.loss, **shipped, **self.logged}
 
-    def report(self, rows: NDArray | slice = slice(None)) -> dict[str, Any]:
-        confusion = self.confusion(rows)
+    def report(self, rows: NDArray | None = None) -> dict[str, Any]:
+        confusion = self.confusion(slice(None) if rows is None else rows)
         return {name: score(confusion) for name, score in SCORES.items()} | {
+            **(self.logged if rows is None else {}),
             "per_class_recall": per_class_recall(confusion).tolist(),
             "confusion_matrix": confusion.tolist(),
         }

@@ -1,12 +1,12 @@
 """Validating the model after each round, and selecting the best round."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from fl_lightning.data.prepared import TrainingData
 from fl_lightning.data.splitting import members_by_client
-from fl_lightning.errors import require, suggestion
+from fl_lightning.errors import InputError, require, suggestion
 from fl_lightning.evaluation.scores import LOWER_IS_BETTER, SCORES
 from fl_lightning.evaluation.scoring import (
     CLIENT_SCORES,
@@ -19,17 +19,37 @@ from fl_lightning.federation.context import StageContext
 from fl_lightning.federation.personal import is_personal_only, map_personal_models
 from fl_lightning.federation.visit import Visit
 
+OwnScores = Callable[[int, dict[str, float]], dict[str, float]]
+
 
 def parse_monitor(monitor: str) -> str:
     """The key in `metrics.jsonl` that `monitor` means."""
-    key = monitor if "/" in monitor else f"val/{monitor}"
-    known = [f"{group}/{name}" for group in ("val", "personal") for name in ("loss", *SCORES)]
+    return monitor if "/" in monitor else f"val/{monitor}"
+
+
+def direction_of(monitor: str, mode: str | None, own_names: Iterable[str] = ()) -> str:
+    """Whether the best round has the least or the greatest `monitor`: min or max."""
+    known: dict[str, str | None] = {
+        f"{group}/{name}": "min" if name in LOWER_IS_BETTER else "max"
+        for group in ("val", "personal")
+        for name in ("loss", *SCORES)
+    }
+    known = dict.fromkeys(map(parse_monitor, own_names)) | known
+    names = [key.removeprefix("val/") for key in known if key.startswith("val/")]
     require(
-        key in known,
-        f"monitor {monitor!r} is not val/ or personal/ with one of loss, {', '.join(SCORES)}"
-        f"{suggestion(key, known)}",
+        monitor in known,
+        f"monitor {monitor!r} is not val/ or personal/ with one of {', '.join(names)}"
+        f"{suggestion(monitor, known)}",
     )
-    return key
+    require(
+        None in (mode, known[monitor]) or mode == known[monitor],
+        f"trainer.monitor_mode is {mode}, but the best {monitor} is its {known[monitor]}: unset it",
+    )
+    if found := known[monitor] or mode or ("min" if "loss" in monitor else None):
+        return found
+    raise InputError(
+        f"{monitor} does not say whether higher is better: set trainer.monitor_mode to min or max"
+    )
 
 
 class Selection:
@@ -55,14 +75,28 @@ class ValidationSelection(Selection):
     """Selects the first round with the best score. While it is undefined, the latest round.
 
     Under `model.prediction=auto`, the same score first selects each round's prediction rule.
+
+    Args:
+        own: Every worker calls it once a round, with the round's number and its scores so far. It
+            returns what the module's own `validation_step` logs.
+        own_names: The keys that `own` will return.
     """
 
-    def __init__(self, context: StageContext, data: TrainingData, monitor: str) -> None:
+    def __init__(
+        self,
+        context: StageContext,
+        data: TrainingData,
+        monitor: str,
+        mode: str | None = None,
+        own: OwnScores | None = None,
+        own_names: Iterable[str] = (),
+    ) -> None:
         super().__init__()
         self._context, self._data, self._monitor = context, data, monitor
         owners = data.validation_owners
         self._rows = members_by_client(owners, int(owners.max(initial=0)) + 1)
-        self._sign = 1 if monitor.partition("/")[2] in LOWER_IS_BETTER else -1
+        self.mode, self._own = direction_of(monitor, mode, own_names), own
+        self._sign = 1 if self.mode == "min" else -1
 
     def validate(self, round: int) -> dict[str, float]:
         module, metrics = self._context.module, {}
@@ -71,6 +105,8 @@ class ValidationSelection(Selection):
             metrics = candidates[module.rule]
             if module.prediction == "auto":
                 metrics["predicts_median"] = int(module.rule == "median")
+        if self._own:
+            metrics |= self._own(round, dict(metrics))
         value = metrics.get(self._monitor, math.nan)
         if self.best_value is None or self._sign * value < self._sign * self.best_value:
             self.best_round = round
