@@ -13,10 +13,12 @@ from fl_lightning.data.partitions import (
 )
 from fl_lightning.data.sources.cifar10 import CIFAR10
 from fl_lightning.data.sources.csawm import CSAWM
+from fl_lightning.data.sources.datasets import Datasets
 from fl_lightning.data.sources.folder import ImageFolder
 from fl_lightning.data.sources.medmnist import MedMNIST
 from fl_lightning.data.sources.phantom import Phantom
 from fl_lightning.data.sources.table import ImageTable
+from fl_lightning.data.transforms.augmentation import Transforms
 
 __all__ = [
     "CIFAR10",
@@ -25,6 +27,7 @@ __all__ = [
     "Augmentation",
     "BernoulliDirichlet",
     "Catalog",
+    "Datasets",
     "Dirichlet",
     "ImageFolder",
     "ImageTable",
@@ -35,4 +38,5 @@ __all__ = [
     "Partition",
     "Phantom",
     "Source",
+    "Transforms",
 ]

@@ -2,15 +2,17 @@
 
 import hashlib
 import os
+from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, Literal, cast, get_args
+from typing import TYPE_CHECKING, Any, Literal, cast, get_args
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from numpy.typing import NDArray
+from torch.utils.data import Dataset
 
 from fl_lightning._base.configurable import apply_reassigned, construct_again, describe
 from fl_lightning._base.console import say
@@ -18,6 +20,7 @@ from fl_lightning._base.files import absolute, default_cache_dir
 from fl_lightning._base.formats import REVISION
 from fl_lightning._base.limits import MAX_SIDE
 from fl_lightning._base.plain_numbers import plain
+from fl_lightning._base.seeding import generators_kept
 from fl_lightning.data import first_release
 from fl_lightning.data.augmentation import Augmentation
 from fl_lightning.data.cache import open_cache
@@ -30,13 +33,23 @@ from fl_lightning.data.prepared import PreparedData
 from fl_lightning.data.problems import in_brief, refuse
 from fl_lightning.data.samples import Samples
 from fl_lightning.data.sampling import Sampling
+from fl_lightning.data.sources.datasets import Datasets
 from fl_lightning.data.sources.phantom import Phantom
 from fl_lightning.data.splitting import Splitting, lay_out
 from fl_lightning.data.survey import ImageSettings
+from fl_lightning.data.transforms.augmentation import Transforms, with_transforms_wrapped
+from fl_lightning.data.transforms.trial import try_transforms
 from fl_lightning.errors import InputError, require, require_at_least
 
 DECIDE_THE_IMAGES = ("source", "image_size", "channels", "cache_dir", "bit_depth", "window")
 MAX_BATCH_SIZE = 100_000_000
+
+if TYPE_CHECKING:
+    AnySource = Source | Dataset[Any] | Mapping[Any, Dataset[Any]]
+    AnyAugmentation = Augmentation | Callable[..., Any] | list[Any]
+else:
+    # A config goes through Datasets and Transforms, which remember what it said.
+    AnySource, AnyAugmentation = Source, Augmentation
 
 
 class FederatedData(LightningDataModule):
@@ -51,10 +64,12 @@ class FederatedData(LightningDataModule):
     seed is that of `lightning.seed_everything`, or else 0.
 
     Args:
-        source: Phantom, CSAWM, CIFAR10, MedMNIST, ImageFolder, ImageTable, or your own class.
+        source: Phantom, CSAWM, CIFAR10, MedMNIST, ImageFolder, ImageTable, Datasets, or your own
+            class. In Python, also a torch Dataset, or a dict with one for each site.
         partition: IID, Dirichlet, BernoulliDirichlet, LabelSubset, MinorityClasses, Natural, or
             your own class.
-        augmentation: Applied to training batches.
+        augmentation: Applied to training batches: Augmentation, Transforms, or your own class. In
+            Python, also a torchvision, Kornia or MONAI transform.
         batch_size: Images per step.
         val_fraction: The share of each client that is kept for validation. By default the
             source's own validation split, or else 0.2.
@@ -108,9 +123,9 @@ class FederatedData(LightningDataModule):
 
     def __init__(
         self,
-        source: Source | None = None,
+        source: AnySource | None = None,
         partition: Partition | Natural | None = None,
-        augmentation: Augmentation | None = None,
+        augmentation: AnyAugmentation | None = None,
         batch_size: int = 32,
         val_fraction: float | None = None,
         test_fraction: float = 0.2,
@@ -168,9 +183,11 @@ class FederatedData(LightningDataModule):
             folds is None or held_out_site is None,
             "folds and held_out_site each choose the test images: set only one",
         )
-        self.source = source or Phantom()
+        self.source = cast(Source, Phantom() if source is None else source)
         self.partition = partition or BernoulliDirichlet()
-        self.augmentation = augmentation or Augmentation()
+        self.augmentation = cast(
+            Augmentation, Augmentation() if augmentation is None else augmentation
+        )
         self.batch_size = batch_size
         self.val_fraction = plain(val_fraction)
         self.test_fraction = plain(test_fraction)
@@ -186,6 +203,14 @@ class FederatedData(LightningDataModule):
         self.skip_bad = plain(skip_bad)
         self.on_device = plain(on_device)
         self.sampling = plain(sampling)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Other libraries' objects are wrapped, also when they are assigned later."""
+        if name == "source" and value is not None and not _is_a_source(value):
+            value = Datasets(value)
+        elif name == "augmentation":
+            value = with_transforms_wrapped(value)
+        super().__setattr__(name, value)
 
     def setup(self, stage: str | None = None) -> None:
         """Read and split the images for a plain `Trainer`. `FederatedTrainer` does not call this.
@@ -226,7 +251,8 @@ class FederatedData(LightningDataModule):
         construct_again(self, FederatedData)
         for part in (self.source, self.partition, self.augmentation):
             apply_reassigned(part)
-        self._prepared = prepared = prepare(self, seed)
+        with generators_kept():
+            self._prepared = prepared = prepare(self, seed)
         self.seed, self.image_shape = seed, prepared.cache.shape
         self.classes, self.num_classes = prepared.classes, len(prepared.classes)
         self.class_counts = prepared.class_counts("train").sum(0)
@@ -241,6 +267,12 @@ class FederatedData(LightningDataModule):
         now = {name: getattr(self, name) for name in ("batch_size", "augmentation", "sampling")}
         prepared = replace(cast(PreparedData, self._prepared), **now)
         return prepared.samples(split, device if device.type == "cuda" else torch.device("cpu"))
+
+
+def _is_a_source(value: object) -> bool:
+    return isinstance(value, Source) or (
+        hasattr(value, "read") and not hasattr(value, "__getitem__")
+    )
 
 
 def _whole(name: str, value: Any) -> Any:
@@ -276,6 +308,9 @@ def prepare(
         source = hashlib.sha256(ascii(describe(data.source)).encode()).hexdigest()
         cache = open_cache(as_images(catalog.images), folder, settings, preprocessing, source)
         catalog = without_unreadable(catalog, cache.unreadable, cache.path)
+    # Scoring a trained model augments nothing, and its config may not say how to.
+    if isinstance(data.augmentation, Transforms) and preprocessing is None:
+        try_transforms(data.augmentation, cache.shape)
     splitting = Splitting(**{field.name: getattr(data, field.name) for field in fields(Splitting)})
     try:
         with first_release.applied_to(revision):

@@ -54,7 +54,7 @@ class Natural(Configurable):
 
     Use it where the data comes from real sites, such as hospitals. Nothing is drawn at random, and
     the clients take the sites' names. The source must fill `Catalog.sites`, as `ImageTable` and
-    `CSAWM` do when they are given `client_column`.
+    `CSAWM` do when they are given `client_column`, and `Datasets` with a Dataset for each site.
 
     Examples:
         >>> from fl_lightning import FederatedData

@@ -15,6 +15,7 @@ from fl_lightning.errors import listing, require
 
 DEFAULT_VAL_FRACTION = 0.2
 UNUSED = ""
+SITES = "data.source.client_column, or a Dataset for each site"
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def lay_out(
 ) -> Layout:
     """Deal whole groups, each counted under its highest grade; a lone image is its own group."""
     natural = isinstance(partition, Natural)
-    require(catalog.sites or not natural, "the Natural partition needs data.source.client_column")
+    require(catalog.sites or not natural, f"the Natural partition needs {SITES}")
     given, notes = _given_splits(catalog, splitting)
     leaks = find_leaks(catalog, given, by_site=natural)
     given[list(leaks)] = UNUSED
@@ -63,6 +64,7 @@ def lay_out(
 
     owners = np.full(len(splits), NOBODY)
     if isinstance(partition, Natural):
+        _share_common_validation(catalog, groups.labels, splits, sites, notes)
         client_names = in_natural_order({sites[group] for group in dealt.tolist()})
         number_of = {name: number for number, name in enumerate(client_names)}
         owners[dealt] = [number_of[sites[group]] for group in dealt.tolist()]
@@ -70,7 +72,7 @@ def lay_out(
         owners[dealt] = _deal(partition, groups.labels[dealt], catalog, seed)
         client_names = [str(number) for number in range(partition.num_clients)]
         if catalog.sites:
-            notes.append("The client column does not make the clients: use data.partition=Natural")
+            notes.append("The source's sites do not make the clients: use data.partition=Natural")
 
     if "val" not in splits:
         fraction = splitting.val_fraction
@@ -106,9 +108,29 @@ def _given_splits(catalog: Catalog, splitting: Splitting) -> tuple[NDArray, list
     return splits, notes
 
 
+def _share_common_validation(
+    catalog: Catalog, labels: NDArray, splits: NDArray, sites: list[str], notes: list[str]
+) -> None:
+    """Give a site to each validation image, if the source names the sites of the others only."""
+    named = {split for split, site in zip(catalog.splits, catalog.sites, strict=True) if site}
+    require("train" in named, f"the Natural partition needs {SITES}")
+    if "val" in named or "val" not in catalog.splits:
+        return
+    require(
+        "val" in splits,
+        "data.val_fraction and data.folds would train on the validation images, which have no "
+        "site: give data.source.val for each site, or leave it out",
+    )
+    names = in_natural_order({sites[group] for group in np.flatnonzero(splits == "train")})
+    common = np.flatnonzero(splits == "val")
+    for turn, group in enumerate(common[np.argsort(labels[common], kind="stable")]):
+        sites[group] = names[turn % len(names)]
+    notes.append("The validation images have no site, so they are dealt evenly to the clients")
+
+
 def _known_site(name: str, sites: Sequence[str]) -> str:
     known = in_natural_order(set(sites) - {""})
-    require(known, "data.held_out_site needs data.source.client_column")
+    require(known, f"data.held_out_site needs {SITES}")
     found = [site for site in known if site == name] or [
         site for site in known if id_key(site) == id_key(name)
     ]

@@ -14,8 +14,8 @@ from fl_lightning.errors import InputError, require, require_at_least
 LINKS = ("logit", "probit", "cloglog")
 LEAST_PROBABILITY = 1e-12
 LEAST_DISAGREEMENT = 1e-10
-# Wide enough for a loss that is computed in bfloat16.
-SAME_LOSS = {"rtol": 0.03, "atol": 1e-3}
+# Relative and absolute, and wide enough for a loss that is computed in bfloat16.
+TOLERANCES = (0.03, 1e-3)
 
 
 class Head(Buildable):
@@ -106,7 +106,7 @@ class Head(Buildable):
         whole = self.loss(logits, labels).detach().float()
         # A loss that is not finite is for the check of divergence to report.
         require(
-            not whole.isfinite() or torch.isclose(losses.float().mean(), whole, **SAME_LOSS),
+            not whole.isfinite() or torch.isclose(losses.float().mean(), whole, *TOLERANCES),
             f"class weights need a loss for each image, but {type(self).__name__}.loss is not the "
             "mean of those: write its weighted_loss, or use data.sampling=balanced instead",
         )

@@ -15,6 +15,9 @@ from fl_lightning.hooks import Callback
 
 pytestmark = pytest.mark.usefixtures("without_figures")
 
+# Within an epoch, at its last step, and after it.
+POINTS = [("steps", 20), ("steps", 5), ("steps", 15), ("epochs", 15)]
+
 
 class Tutorial(LightningModule):
     def __init__(self):
@@ -73,8 +76,11 @@ def test_epochs_have_the_batches_of_a_centralised_run(sampling):
 
 
 @pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")
-@pytest.mark.parametrize("reloads", [0, pytest.param(1, marks=pytest.mark.thorough)])
-def test_a_resumed_trainer_goes_on_with_the_batches_and_splits_of_its_checkpoint(reloads):
+@pytest.mark.parametrize(
+    ("reloads", "points"),
+    [(0, POINTS[:1]), *(pytest.param(n, POINTS, marks=pytest.mark.thorough) for n in (0, 1))],
+)
+def test_a_resumed_trainer_goes_on_with_the_batches_and_splits_that_it_had(reloads, points):
     whole, settings = Tutorial(), {"max_epochs": 3, "reload_dataloaders_every_n_epochs": reloads}
     seed_everything(3)
     saving = [
@@ -84,7 +90,7 @@ def test_a_resumed_trainer_goes_on_with_the_batches_and_splits_of_its_checkpoint
     trainer(callbacks=saving, **settings).fit(whole, tiny_data())
     assert len(whole.seen) == 45
     seed_everything(4)
-    for folder, step in (("epochs", 15), ("steps", 5), ("steps", 15), ("steps", 20)):
+    for folder, step in points:
         resumed, file = Tutorial(), f"{folder}/step={step}.ckpt"
         again = trainer(enable_checkpointing=False, **settings)
         again.fit(resumed, tiny_data(), ckpt_path=file)

@@ -1,0 +1,1 @@
+"""The transforms of torchvision, Kornia and MONAI as augmentation."""

@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+import torch
+from support import tiny_data, tiny_model
+
+from fl_lightning import FederatedData, FederatedTrainer, InputError
+from fl_lightning.data import Augmentation, Dirichlet
+from fl_lightning.data.module import prepare
+from fl_lightning.data.sampling import balanced_order
+from fl_lightning.experiment.describing import identify
+
+
+def training_set(**settings):
+    return prepare(tiny_data(**settings), 0).samples("train", torch.device("cpu"))
+
+
+def epoch(samples, batch_size=None):
+    return [*samples.training_batches(np.random.default_rng(0), batch_size)]
+
+
+def test_batches_are_counted_as_they_are_served():
+    whole = training_set()
+    for count in (0, 1, 2, 8, 9, 10, 17):
+        samples = whole.subset(slice(count))
+        for size in (None, 1, 3, 10**12):
+            assert samples.num_batches(size) == len(epoch(samples, size))
+
+
+def test_a_balanced_epoch_keeps_its_length_and_repeats_no_image_sooner_than_it_must():
+    labels, rng = np.repeat([0, 2, 5], [20, 3, 2]), np.random.default_rng(0)
+    epochs = [balanced_order(labels, rng) for _ in range(30)]
+    for order in epochs:
+        assert sorted(np.unique(labels[order], return_counts=True)[1]) == [8, 8, 9]
+        draws = np.bincount(order, minlength=25)
+        assert all(np.ptp(draws[labels == label]) <= 1 for label in (0, 2, 5))
+        assert np.count_nonzero(np.diff(labels[order])) > 2
+    assert {np.bincount(labels[order]).argmax() for order in epochs} == {0, 2, 5}
+    assert len(np.unique(epochs)) == 25
+
+
+def test_balanced_sampling_changes_training_batches_only():
+    samples = training_set(sampling="balanced")
+    assert np.ptp(samples.class_counts) > 10
+    assert np.ptp(torch.cat([labels for _, labels in epoch(samples)]).bincount().numpy()) <= 1
+    assert torch.cat([labels for _, labels in samples.batches()]).tolist() == [*samples.labels]
+
+
+def test_numpy_numbers_and_a_float64_default_give_the_same_name_and_batches():
+    def outcome(whole, fraction):
+        data = tiny_data(
+            partition=Dirichlet(fraction(0.3), num_clients=whole(3)),
+            augmentation=Augmentation(fraction(0.3), 0, whole(1), brightness=fraction(0.1)),
+            batch_size=whole(7),
+            image_size=whole(10),
+            val_fraction=fraction(0.1),
+            test_seed=whole(1),
+        )
+        folder = identify(FederatedTrainer(), tiny_model(), data, 0).default_folder
+        return folder, [(images.tolist(), images.dtype) for images, _ in data.train_dataloader()]
+
+    expected = outcome(int, float)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert outcome(np.int64, np.float32) == expected
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"batch_size": 10**9}, "1,000,000,000, and the limit is"),
+        ({"batch_size": 2.5}, "batch_size must be a whole number"),
+        ({"image_size": np.float32(7.5)}, "image_size must be a whole number"),
+        ({"sampling": "weighted"}, "shuffled or balanced"),
+    ],
+)
+def test_bad_settings_are_refused(settings, message):
+    with pytest.raises(InputError, match=message):
+        FederatedData(**settings)
