@@ -13,10 +13,14 @@ from fl_lightning.errors import require
 
 
 class TrainingLoader:
-    """Epoch e has the batches of round e + 1 in a centralised run with one local epoch."""
+    """Epoch e has the batches of round e + 1 in a centralised run with one local epoch.
 
-    def __init__(self, samples: Samples, seed: int) -> None:
-        self._samples, self._seed = samples, seed
+    Args:
+        repeats: Every epoch is the first, as `overfit_batches` needs.
+    """
+
+    def __init__(self, samples: Samples, seed: int, repeats: bool = False) -> None:
+        self._samples, self._seed, self._repeats = samples, seed, repeats
         self._epoch, self._served = 0, 0
         self._resumes_at = (0, 0)
 
@@ -30,7 +34,8 @@ class TrainingLoader:
             self.set_epoch(self._epoch + 1)
         (epoch, done), self._resumes_at = self._resumes_at, (0, 0)
         self._served = done if epoch == self._epoch else 0
-        rng = generator(self._seed, "main", self._epoch + 1, 0, "train", "batches")
+        round = 1 if self._repeats else self._epoch + 1
+        rng = generator(self._seed, "main", round, 0, "train", "batches")
         for images, labels in islice(self._samples.training_batches(rng), self._served, None):
             self._served += 1
             yield _channels_first(images), labels

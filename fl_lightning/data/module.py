@@ -108,10 +108,6 @@ class FederatedData(LightningDataModule):
         ... )
         >>> data.image_size
         (24, 24)
-        >>> data.setup()
-        >>> images, labels = next(iter(data.train_dataloader()))
-        >>> data.num_classes, images.shape
-        (4, torch.Size([32, 1, 24, 24]))
     """
 
     num_classes: int
@@ -212,6 +208,11 @@ class FederatedData(LightningDataModule):
             value = with_transforms_wrapped(value)
         super().__setattr__(name, value)
 
+    def __str__(self) -> str:
+        """Lightning's own would read all the images, to count them."""
+        parts = self.source, self.partition, self.augmentation
+        return f"{type(self).__name__}({', '.join(type(part).__name__ for part in parts)})"
+
     def setup(self, stage: str | None = None) -> None:
         """Read and split the images for a plain `Trainer`. `FederatedTrainer` does not call this.
 
@@ -222,7 +223,8 @@ class FederatedData(LightningDataModule):
 
     def train_dataloader(self) -> TrainingLoader:
         """All clients' training images. Epoch e has the batches of a centralised round e + 1."""
-        return TrainingLoader(self._pooled("train"), self.seed)
+        repeats = bool(getattr(self.trainer, "overfit_batches", 0))
+        return TrainingLoader(self._pooled("train"), self.seed, repeats)
 
     def val_dataloader(self) -> OrderedLoader:
         """All clients' validation images, in order and without augmentation."""

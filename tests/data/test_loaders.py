@@ -11,6 +11,7 @@ from support import ROOT, finish, fit, tiny_data, tiny_model
 from torch import nn
 
 from fl_lightning import FederatedTrainer
+from fl_lightning.data import ImageFolder
 from fl_lightning.hooks import Callback
 
 pytestmark = pytest.mark.usefixtures("without_figures")
@@ -114,6 +115,17 @@ def test_a_trainer_leaves_the_name_of_the_run():
         folders.add(federated.folder)
         trainer(max_steps=1, enable_checkpointing=False).fit(Tutorial(), data)
     assert len(folders) == 1
+
+
+@pytest.mark.filterwarnings("ignore:You requested to overfit")
+def test_overfitting_repeats_its_batches():
+    module = Tutorial()
+    trainer(max_epochs=2, overfit_batches=2).fit(module, tiny_data())
+    assert_same_batches(module.seen[:2], module.seen[2:])
+
+
+def test_printing_reads_nothing():
+    assert "ImageFolder" in str(tiny_data(source=ImageFolder("absent")))
 
 
 def test_a_batch_size_that_is_tuned_after_setup_takes_effect():

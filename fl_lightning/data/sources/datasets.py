@@ -58,9 +58,9 @@ class Datasets(Source):
         >>> rome = TensorDataset(torch.rand(20, 1, 8, 8), torch.arange(20) % 2)
         >>> source = Datasets({"Oslo": oslo, "Rome": rome}, classes=["none", "mild", "severe"])
         >>> data = FederatedData(source, Natural())
-        >>> data.setup()
-        >>> data.classes, data.image_shape
-        (['none', 'mild', 'severe'], (1, 8, 8))
+        >>> catalog = source.read()
+        >>> catalog.names[-1], catalog.classes[catalog.labels[-1]]
+        ('train/Rome/19', 'mild')
     """
 
     def __init__(
