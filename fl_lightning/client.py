@@ -2,19 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import fields, replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import torch
+from lightning.pytorch import LightningModule
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torchmetrics import Metric
 
 from fl_lightning._base.configurable import attributes_of
+from fl_lightning._base.files import absolute
 from fl_lightning._base.members import CONSTRUCTED, members
 from fl_lightning._base.transfer import to_device
+from fl_lightning.data.decoding import Shape
 from fl_lightning.data.module import FederatedData
 from fl_lightning.data.samples import Batch
 from fl_lightning.errors import require
@@ -27,6 +31,7 @@ from fl_lightning.models.schedules import SchedulerFactory, WarmUp
 from fl_lightning.models.scored import Scored
 from fl_lightning.models.soft_labels import Binomial
 
+SETUP_HOOKS = ("prepare_data", "setup", "configure_model")
 OPTIONS = tuple(field.name for field in fields(Options))
 
 
@@ -131,6 +136,37 @@ class Client(Scored):
                 return value
         return super().__getattr__(name)
 
+    def build(self, shape: Shape, num_classes: int, seed: int, pretrained: bool = True) -> None:
+        """Create the layers of the head, and of the backbone if it is a `Backbone`.
+
+        Args:
+            shape: The images' channels, height and width.
+            num_classes: The number of classes.
+            seed: Decides the new layers' random weights.
+            pretrained: Whether to load pretrained weights and `init_from`, if there are any.
+        """
+        super().build(shape, num_classes, seed, pretrained)
+        if self._trainer is None:
+            run_setup_hooks(self)
+
+    @classmethod
+    def load_from_checkpoint(
+        cls, checkpoint_path: Any, map_location: Any = None, **settings: Any
+    ) -> Any:  # type: ignore[override]
+        """The model of a run folder's best round, or of a checkpoint, built and with its weights.
+
+        Args:
+            checkpoint_path: Written by a run, or by Lightning's own `Trainer`.
+            map_location: The device to put the model on. By default the CPU.
+            **settings: Arguments of the constructor, in place of the stored ones.
+        """
+        return _loading().load_client(cls, absolute(checkpoint_path), settings).to(map_location)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Under Lightning's own `Trainer`, add what `load_from_checkpoint` needs."""
+        if isinstance(data := getattr(self._trainer, "datamodule", None), FederatedData):
+            _loading().add_header(checkpoint, self, data)
+
     def setup(self, stage: str) -> None:
         """Under Lightning's own `Trainer`, build the layers for its `FederatedData`."""
         data = getattr(self._trainer, "datamodule", None)
@@ -139,7 +175,13 @@ class Client(Scored):
                 self.build(data.image_shape, data.num_classes, data.seed)
                 self.train()
             self._weigh_classes(data.class_counts)
-        require(self.num_features, "call Client.build first, or give the Trainer a FederatedData")
+        elif self._trainer is not None:
+            require(self.num_features, "call Client.build, or give the Trainer a FederatedData")
+            require(
+                self._options.class_weights != "balanced",
+                "class_weights=balanced needs a FederatedData: give a number for each class",
+            )
+            self._weigh_classes(np.ones(len(self._options.class_weights or ())))
 
     def training_step(
         self, batch: Batch, batch_idx: int, adjust: Callable[[Tensor], Tensor] | None = None
@@ -232,6 +274,27 @@ class Client(Scored):
         )
         tensor = to_device(values.astype(np.float32), self.pixel_mean.device)
         self.register_buffer("_class_weights", tensor, persistent=False)
+
+    def _try_class_weights(self, num_classes: int) -> None:
+        """A head whose loss is no mean over images refuses them."""
+        if self._options.class_weights is not None:
+            self._weigh_classes(np.arange(1, num_classes + 1))
+            labels = torch.arange(num_classes + 1, device=self.pixel_mean.device) % num_classes
+            features = torch.randn(len(labels), self.num_features, device=labels.device)
+            with torch.no_grad():
+                self.head.weighted_loss(self.head(features), labels, self._class_weights)
+
+
+def run_setup_hooks(module: LightningModule) -> None:
+    """They may create layers, which scoring a checkpoint needs too. So the stage is always fit."""
+    module.prepare_data()
+    module.setup("fit")
+    module.configure_model()
+
+
+def _loading() -> Any:
+    """Reading a config takes the parser, which itself needs this class."""
+    return import_module("fl_lightning.inference.loading")
 
 
 def settings_of(model: Client) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lightning.fabric.loggers import Logger
+from lightning.pytorch import Callback as LightningCallback
+from lightning.pytorch import LightningModule
 
 from fl_lightning._base.configurable import construct_again
 from fl_lightning._base.files import absolute
@@ -21,11 +23,13 @@ from fl_lightning.experiment.identity import Experiment
 from fl_lightning.experiment.methods import arrange, in_running_order
 from fl_lightning.experiment.traces import Trace, process_kept, traced
 from fl_lightning.federation.checkpoints import Checkpoint
-from fl_lightning.federation.context import Recipe
 from fl_lightning.federation.fitting import fit_run
+from fl_lightning.federation.lightning.refusals import require_a_module, require_runnable
+from fl_lightning.federation.recipe import Recipe
 from fl_lightning.federation.run import Run
 from fl_lightning.federation.selection import parse_monitor
 from fl_lightning.hooks import Callback
+from fl_lightning.hooks.wrapped import as_client
 from fl_lightning.inference.bundle import export_model
 from fl_lightning.inference.checkpoint import load_model_checkpoint
 from fl_lightning.inference.predicting import NewImages, predict_images
@@ -55,7 +59,8 @@ class FederatedTrainer:
         rounds: How many rounds to run. Raising it continues a run.
         local_epochs: A client's passes over its data in each round.
         clients_per_round: How many clients train in a round. By default all.
-        callbacks: The federated methods. FedAvg is always the first.
+        callbacks: The federated methods, of which FedAvg is always the first, and your own
+            Lightning callbacks.
         monitor: The score that selects the best round, such as val/balanced_accuracy.
         centralized: Train the baseline: all clients' data pooled, with one optimiser throughout.
         run_dir: The run folder. By default one under runs/, named after the settings.
@@ -110,7 +115,7 @@ class FederatedTrainer:
         rounds: int = 20,
         local_epochs: int = 1,
         clients_per_round: int | None = None,
-        callbacks: list[Callback] | None = None,
+        callbacks: list[Callback | LightningCallback] | None = None,
         monitor: str = "val/auoc",
         centralized: bool = False,
         run_dir: str | Path | None = None,
@@ -205,12 +210,13 @@ class FederatedTrainer:
         self._request = Request()
 
     def fit(
-        self, model: Client, datamodule: FederatedData, seed: int | None = None
+        self, model: LightningModule, datamodule: FederatedData, seed: int | None = None
     ) -> dict[str, Any]:
         """Train, select the best round on validation, and test it. Call it again to resume.
 
         Args:
-            model: The model to train. Afterwards it holds the selected round's weights. Another
+            model: A `Client`, or any LightningModule whose `forward` gives a logit for each class.
+                Afterwards it holds the selected round's weights. Another
                 `fit` of it starts from the weights that it had before, unless you set others.
             datamodule: The images and their partition.
             seed: By default what `lightning.seed_everything` was given, or else 0.
@@ -229,7 +235,7 @@ class FederatedTrainer:
 
     def validate(
         self,
-        model: Client | None = None,
+        model: LightningModule | None = None,
         datamodule: FederatedData | None = None,
         ckpt_path: str | Path | None = None,
         client: str | int | None = None,
@@ -249,7 +255,7 @@ class FederatedTrainer:
 
     def test(
         self,
-        model: Client | None = None,
+        model: LightningModule | None = None,
         datamodule: FederatedData | None = None,
         ckpt_path: str | Path | None = None,
         client: str | int | None = None,
@@ -275,7 +281,7 @@ class FederatedTrainer:
         image_column: str = "image",
         root: str | Path | None = None,
         overwrite: bool = False,
-        model: Client | None = None,
+        model: LightningModule | None = None,
         client: str | int | None = None,
         sheet: str | None = None,
         skip_bad: bool = False,
@@ -310,7 +316,7 @@ class FederatedTrainer:
         ckpt_path: str | Path | None = None,
         output: str | Path = "export",
         overwrite: bool = False,
-        model: Client | None = None,
+        model: LightningModule | None = None,
         client: str | int | None = None,
     ) -> Path:
         """Write a checkpoint's model as safetensors and as a torch.export program.
@@ -330,7 +336,10 @@ class FederatedTrainer:
             return export_model(checkpoint, trained, absolute(output), overwrite)
 
     def partition(
-        self, datamodule: FederatedData, seed: int | None = None, model: Client | None = None
+        self,
+        datamodule: FederatedData,
+        seed: int | None = None,
+        model: LightningModule | None = None,
     ) -> Table:
         """Show the images that are read, their problems, and how they are dealt to clients.
 
@@ -342,7 +351,7 @@ class FederatedTrainer:
         Returns:
             The rows of `partition.csv`.
         """
-        model = model or Client()
+        model = Client() if model is None else model
         with process_kept(), self._traced(model, datamodule, lasting=False):
             seed = _resolved(seed)
             experiment, folder = self._place(model, datamodule, seed)
@@ -352,21 +361,24 @@ class FederatedTrainer:
 
     def _plan(
         self,
-        model: Client,
+        model: LightningModule,
         datamodule: FederatedData,
         seed: int,
         like: PreparedData | None = None,
         processes: int = 1,
     ) -> Run:
+        require_runnable(model, datamodule)
         experiment, folder = self._place(model, datamodule, seed, processes)
         data = prepare(datamodule, seed, like, revision=experiment.revision)
         experiment = replace(experiment, data_sha256=data.sha256)
         experiment = with_input(experiment, "the test images' sites", data.sites("test"))
+        methods = [one for one in self.callbacks if isinstance(one, Callback)]
         return Run(
             experiment=experiment,
-            model=model,
+            model=as_client(model),
             data=data,
-            callbacks=in_running_order(self.callbacks, experiment.revision),
+            callbacks=in_running_order(methods, experiment.revision),
+            lightning_callbacks=[one for one in self.callbacks if not isinstance(one, Callback)],
             folder=folder,
             seed=seed,
             rounds=self.rounds,
@@ -382,13 +394,14 @@ class FederatedTrainer:
                 self.gradient_clip_val,
                 self.gradient_clip_algorithm,
                 self.keep_optimizer_state or self.centralized,
+                self.monitor,
             ),
             monitor_mode=self.monitor_mode,
             logger=self.logger,
         )
 
     def _place(
-        self, model: Client, datamodule: FederatedData, seed: int, processes: int = 1
+        self, model: LightningModule, datamodule: FederatedData, seed: int, processes: int = 1
     ) -> tuple[Experiment, RunFolder]:
         run_dir = _if_given(self.run_dir)
         experiment = identify(self, model, datamodule, seed)
@@ -397,20 +410,26 @@ class FederatedTrainer:
         return experiment, folder
 
     def _traced(
-        self, model: Client, data: FederatedData, lasting: bool = True
+        self, model: LightningModule, data: FederatedData, lasting: bool = True
     ) -> AbstractContextManager[Trace]:
+        require_a_module(model)
+        require(
+            isinstance(data, FederatedData),
+            f"the data must be a FederatedData, not {type(data).__name__}: give that your Dataset "
+            "as its source",
+        )
         parts = [*self.callbacks, data.source, data.partition, data.augmentation]
         return traced(model, parts, lasting)
 
     def _using(
-        self, checkpoint: Checkpoint, model: Client | None
+        self, checkpoint: Checkpoint, model: LightningModule | None
     ) -> AbstractContextManager[Client]:
         return trained_model(checkpoint, model, self.allow_code_change)
 
     def _score(
         self,
         split: str,
-        model: Client | None,
+        model: LightningModule | None,
         datamodule: FederatedData | None,
         ckpt_path: str | Path | None,
         client: str | int | None,

@@ -6,6 +6,7 @@ from pydoc import locate
 from typing import Any, cast
 
 from jsonargparse import ArgumentError, Namespace
+from lightning.pytorch import LightningModule
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from torch import nn
 
@@ -50,7 +51,7 @@ ADDRESSED = re.compile(r"--trainer\.callbacks\.(_*[A-Z]\w*)\.([^=]+)(?:=(.*))?",
 
 
 class Parser(TextParser, LightningArgumentParser):
-    model_class: type[Client] = Client
+    model_class: type[LightningModule] = Client
 
     def dump(self, *args: Any, **kwargs: Any) -> str:
         text = super().dump(*args, **kwargs)
@@ -151,6 +152,12 @@ class FederatedCLI(LightningCLI):
         if isinstance(backbone, nn.Module) and not isinstance(backbone, Configurable):
             entry = self._get(self.config, "model.backbone") or Namespace()
             remember(backbone, entry.as_dict().get("init_args", {}))
+        if not isinstance(self.model, Client):
+            remember(self.model, (self._get(self.config, "model") or Namespace()).as_dict())
+        entries = self._get(self.config, "trainer.callbacks")
+        for entry, callback in zip(entries, self.trainer.callbacks, strict=True):
+            if not isinstance(callback, Callback):
+                remember(callback, entry.as_dict().get("init_args", {}))
         request = Request(from_config=True, repeats=self._repeats)
         cast(FederatedTrainer, self.trainer)._request = request
 

@@ -1,11 +1,12 @@
-"""A subclass of `Client` in options and configs. The parser takes its settings as `model.*`."""
+"""The user's LightningModule in options and configs. The parser takes its settings as `model.*`."""
 
 import re
 import textwrap
 from pathlib import Path
 from typing import Any
 
-from fl_lightning.client import Client
+from lightning.pytorch import LightningModule
+
 from fl_lightning.errors import require
 from fl_lightning.experiment.describing import client_class
 from fl_lightning.experiment.masks import unmasked
@@ -15,7 +16,7 @@ IMPORT_PATH = re.compile(r"(\w+\.)*_*[A-Z]\w*")
 SECTION = re.compile(r"^model:.*\n((?: .*\n|\n)*)", re.MULTILINE)
 
 
-def without_model_class(options: list[str]) -> tuple[type[Client] | None, list[str]]:
+def without_model_class(options: list[str]) -> tuple[type[LightningModule] | None, list[str]]:
     """The class that was named last, and the options with its `init_args` directly under model."""
     paths: list[str] = []
     kept = []

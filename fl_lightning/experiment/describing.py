@@ -8,6 +8,7 @@ from pydoc import ErrorDuringImport, locate
 from typing import Any
 
 from jsonargparse import ArgumentParser
+from lightning.pytorch import LightningModule
 from torch.optim import Optimizer
 
 from fl_lightning._base.configurable import (
@@ -22,6 +23,7 @@ from fl_lightning._base.configurable import (
 )
 from fl_lightning._base.fingerprint import fingerprint
 from fl_lightning._base.formats import REVISION
+from fl_lightning._base.hashing import text_hash
 from fl_lightning.client import Client, settings_of
 from fl_lightning.data.module import FederatedData
 from fl_lightning.errors import InputError, first_line, require
@@ -34,7 +36,7 @@ from fl_lightning.models.optimizers import describe_optimizer, trial_optimizer
 from fl_lightning.models.schedules import describe_scheduler, trial_scheduler
 
 
-def identify(trainer: Any, model: Client, data: FederatedData, seed: int) -> Experiment:
+def identify(trainer: Any, model: LightningModule, data: FederatedData, seed: int) -> Experiment:
     """Before the data is read and the model is built, which may change the objects."""
     inventory = Inventory()
     inventory.add("model", model)
@@ -44,11 +46,11 @@ def identify(trainer: Any, model: Client, data: FederatedData, seed: int) -> Exp
     # All that these two do shows in the data's hash.
     inventory.settle("data.source", data.source)
     inventory.settle("data.partition", data.partition)
-    inventory.code.append(type(trial_optimizer(model.optimizer)))
-    if factory := model._options.lr_scheduler:
-        scheduler, arguments = trial_scheduler(factory, _scheduled_optimizer(model))
-        inventory.code.append(type(scheduler))
-        inventory.add_beyond_config("the arguments of model.lr_scheduler", arguments)
+    if isinstance(model, Client):
+        _add_factories(inventory, model)
+    else:
+        modes = [name for name, layer in model.named_modules() if not layer.training]
+        inventory.objects |= {"the modes of model": text_hash(str(modes))} if modes else {}
     config = describe_run(trainer, model, data, seed)
     code = hash_user_code(user_classes(model, data, trainer.callbacks))
     return Experiment(
@@ -58,17 +60,32 @@ def identify(trainer: Any, model: Client, data: FederatedData, seed: int) -> Exp
         inventory.objects,
         hash_named_files(config),
         REVISION,
-        None if type(model) is Client else _flat(model),
+        _flat(model) if isinstance(model, Client) and type(model) is not Client else None,
         tuple(inventory.assigned),
         lambda: hash_reached(inventory.code) | hash_named_files(config),
     )
+
+
+def _add_factories(inventory: Inventory, model: Client) -> None:
+    inventory.code.append(type(trial_optimizer(model.optimizer)))
+    if factory := model._options.lr_scheduler:
+        scheduler, arguments = trial_scheduler(factory, _scheduled_optimizer(model))
+        inventory.code.append(type(scheduler))
+        inventory.add_beyond_config("the arguments of model.lr_scheduler", arguments)
+
+
+def _plain_arguments(model: LightningModule) -> dict[str, Any]:
+    """A plain module has its arguments from the command line, or as far as it has kept them."""
+    names = parameters_of(type(model))
+    saved = {name: value for name, value in model.hparams.items() if name in names}
+    return saved | arguments_of(model) if given_arguments(model) else arguments_of(model) | saved
 
 
 def with_input(experiment: Experiment, name: str, value: object) -> Experiment:
     return replace(experiment, inputs=experiment.inputs | {name: fingerprint(value).whole})
 
 
-def describe_run(trainer: object, model: Client, data: FederatedData, seed: int) -> Config:
+def describe_run(trainer: object, model: LightningModule, data: FederatedData, seed: int) -> Config:
     """The config that repeats the run."""
     ours = next(cls for cls in type(trainer).__mro__ if cls.__module__ == "fl_lightning.trainer")
     return {
@@ -86,7 +103,12 @@ def describe_data(data: FederatedData) -> dict[str, Any]:
     return describe(attributes_of(data, FederatedData))
 
 
-def describe_model(model: Client) -> dict[str, Any]:
+def describe_model(model: LightningModule) -> dict[str, Any]:
+    if not isinstance(model, Client):
+        return {
+            "class_path": class_path(type(model)),
+            "init_args": describe(_plain_arguments(model)),
+        }
     cls, flat = type(model), _flat(model)
     if cls is Client:
         return flat
@@ -100,7 +122,7 @@ def describe_model(model: Client) -> dict[str, Any]:
     return {"class_path": class_path(cls), "init_args": own | inherited}
 
 
-def client_class(path: str) -> type[Client]:
+def client_class(path: str) -> type[LightningModule]:
     try:
         cls = Client if path == "Client" else locate(path)
     except ErrorDuringImport as error:
@@ -112,13 +134,18 @@ def client_class(path: str) -> type[Client]:
         f"model: cannot import {path}: pass one as model=, in Python, or keep the class in a "
         "module of its own",
     )
-    if not (isinstance(cls, type) and issubclass(cls, Client)):
-        raise InputError(f"model: {path} is no subclass of fl_lightning.Client")
+    if not (isinstance(cls, type) and issubclass(cls, LightningModule)):
+        raise InputError(
+            f"model: {path} is no LightningModule of lightning.pytorch. A network without a head "
+            "goes in model.backbone"
+        )
     return cls
 
 
 def inherited_settings(cls: type) -> list[str]:
     """The settings of `Client` that a subclass's constructor hands on as they come."""
+    if not issubclass(cls, Client):
+        return []
     parents = cls.__mro__[: cls.__mro__.index(Client)]
     named = {
         name

@@ -6,6 +6,8 @@ from importlib import import_module
 from numbers import Real
 from typing import Any
 
+from lightning.pytorch import Callback as LightningCallback
+
 from fl_lightning._base.configurable import given_arguments
 from fl_lightning._base.formats import FIRST_REVISION
 from fl_lightning.errors import require, suggestion
@@ -28,18 +30,21 @@ def merge_settings(entries: Iterable[tuple[type, Mapping[str, Any]]]) -> dict[ty
     return merged
 
 
-def arrange(callbacks: Iterable[Callback | str]) -> list[Callback]:
+def arrange(callbacks: Iterable[Callback | LightningCallback | str]) -> list[Any]:
     """Resolve short names, put FedAvg first, and merge the callbacks of one class."""
     given = [_by_name(entry) if isinstance(entry, str) else entry for entry in callbacks]
     for entry in given:
         require(
-            isinstance(entry, Callback),
-            f"trainer.callbacks takes instances of fl_lightning.hooks.Callback, not {entry!r}",
+            isinstance(entry, Callback | LightningCallback),
+            "trainer.callbacks takes instances of fl_lightning.hooks.Callback or of "
+            f"lightning.pytorch.Callback, not {entry!r}",
         )
     arranged = []
     for cls, settings in merge_settings((type(one), given_arguments(one)) for one in given).items():
         instances = [one for one in given if type(one) is cls]
-        arranged.append(instances[0] if len(instances) == 1 else cls(**settings))
+        # Only ours know their arguments. A run refuses two of Lightning's with one name.
+        is_merged = len(instances) != 1 and issubclass(cls, Callback)
+        arranged += [cls(**settings)] if is_merged else instances
     return arranged
 
 

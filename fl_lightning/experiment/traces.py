@@ -7,9 +7,11 @@ user has changed in between stays.
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
+import torch
+from lightning.pytorch import LightningModule
 from torch import nn
 
 from fl_lightning._base.building import as_built, changes_ours, made_by_build
@@ -27,19 +29,28 @@ from fl_lightning.experiment.snapshots import (
     undo_weights,
 )
 from fl_lightning.runtime.forking import defaults_left_open
+from fl_lightning.runtime.switches import attribute_set, switched
 
 
 @contextmanager
 def process_kept() -> Iterator[None]:
-    """Leaves the environment, the global random generators and the start method as they were."""
+    """Leaves the environment, the global random generators and PyTorch's modes as they were."""
     environment = dict(os.environ)
     try:
-        with generators_kept(), defaults_left_open():
+        with generators_kept(), defaults_left_open(), torch_as_it_starts():
             yield
     finally:
         for name in os.environ.keys() - environment.keys():
             del os.environ[name]
         os.environ.update(environment)
+
+
+@contextmanager
+def torch_as_it_starts() -> Iterator[None]:
+    """As it is in the other workers, whatever the caller has switched."""
+    dtype = switched(torch.set_default_dtype, torch.get_default_dtype(), torch.float32)
+    with dtype, torch.inference_mode(False), torch.enable_grad():
+        yield
 
 
 class Trace:
@@ -121,6 +132,22 @@ def traced(
     Args:
         lasting: False if the command only looks at the model, which then always goes back.
     """
+    with _without_trainer(model), _traced(model, others, lasting) as trace:
+        yield trace
+
+
+@contextmanager
+def _without_trainer(model: nn.Module) -> Iterator[None]:
+    """Lightning's Trainer stays on a module that it has fitted, and is no part of it."""
+    with ExitStack() as undo:
+        for module in model.modules():
+            if isinstance(module, LightningModule):
+                undo.enter_context(attribute_set(module, "_trainer", None))
+        yield
+
+
+@contextmanager
+def _traced(model: nn.Module, others: Iterable[object], lasting: bool) -> Iterator[Trace]:
     trace, entered = Trace(model, list(others)), [*map(Snapshot, owners(model, set()))]
     is_done = False
     try:

@@ -28,11 +28,12 @@ INTERNAL = re.compile(r"_\w+_|_abc_impl")
 ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
 
-def user_classes(model: Client, data: FederatedData, callbacks: object) -> set[type]:
-    parts = data.source, data.partition, data.augmentation, trial_optimizer(model.optimizer)
+def user_classes(model: nn.Module, data: FederatedData, callbacks: list[Any]) -> set[type]:
+    optimizer = trial_optimizer(model.optimizer) if isinstance(model, Client) else None
+    parts = data.source, data.partition, data.augmentation, optimizer
     return {
         cls
-        for part in components([model, parts, callbacks])
+        for part in [*components([model, parts, callbacks]), *callbacks]
         for cls in type(part).__mro__
         if cls.__module__.partition(".")[0] not in LIBRARIES | sys.stdlib_module_names
     }

@@ -36,6 +36,18 @@ def check_compatible(callbacks: Sequence[Callback]) -> None:
                 )
 
 
+def check_rebalancing(callbacks: Sequence[Callback], sampling: str, class_weights: object) -> None:
+    """Each of these corrects for the mix of a client's classes, so two would do it twice."""
+    settings = ["data.sampling=balanced"] * (sampling == "balanced")
+    settings += ["model.class_weights=balanced"] * (class_weights == "balanced")
+    methods = [name_of(one) for one in callbacks if Assumption.OWN_CLASS_MIX in one.assumes]
+    require(
+        not settings or len(settings + methods) < 2,
+        f"{' and '.join(settings + methods)} cannot be combined: each corrects for the mix of "
+        "a client's classes",
+    )
+
+
 def _assumed(callback: Callback) -> set[Assumption]:
     serves = any(implementing([callback], hook) for hook in SERVER_HOOKS)
     return {*callback.assumes, *[Assumption.EXCHANGE] * serves}

@@ -1,21 +1,12 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fl_lightning.federation.client_state import ClientStates
 from fl_lightning.federation.global_model import GlobalModel
+from fl_lightning.federation.lightning.stand_in import StandInTrainer
+from fl_lightning.federation.recipe import Recipe
 from fl_lightning.hooks import Stage
 from fl_lightning.runtime.workers import Workers
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """The trainer's settings of local training."""
-
-    local_steps: int | None = None
-    accumulate_grad_batches: int = 1
-    gradient_clip_val: float | None = None
-    gradient_clip_algorithm: str = "norm"
-    keeps_optimizer: bool = False
 
 
 @dataclass(frozen=True)
@@ -27,8 +18,13 @@ class StageContext:
     states: ClientStates
     workers: Workers
     seed: int
-    recipe: Recipe
+    trainer: StandInTrainer
+    replays: dict[str, Any] = field(default_factory=dict)
 
     @property
     def module(self) -> Any:
         return self.stage.module
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.trainer.recipe

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,6 +19,7 @@ from fl_lightning.federation.summation import UpdateSum, check_range, exchange
 from fl_lightning.federation.visit import Visit
 from fl_lightning.hooks import Local, Round
 from fl_lightning.hooks.callback import implementing
+from fl_lightning.runtime.switches import attribute_set
 
 Result = TypeVar("Result")
 
@@ -61,6 +62,7 @@ class FederatedRound(Round):
         self.log("aggregate_seconds", aggregated - trained)
         self.metrics |= selection.validate(self.number)
         self.best_round = selection.best_round
+        self.stopped |= self._context.trainer.should_stop
         reseed(*self._key, "end")
         for callback in implementing(self._callbacks, "on_round_end"):
             callback.on_round_end(self)
@@ -162,21 +164,32 @@ class FederatedRound(Round):
             self._context.global_model.replace(values)
 
     def _visit_all(
-        self, function: Callable[[Visit], Result], clients: Iterable[int], purpose: str
+        self, function: Callable[[Visit], Result], clients: Collection[int], purpose: str
     ) -> dict[int, Result]:
-        context = self._context
-        own = {}
+        context, trainer, own = self._context, self._context.trainer, {}
+        first = min(clients, default=None) if purpose == "train" else None
         for client in context.workers.share({c: len(self.clients[c].train) for c in clients}):
             visit = Visit(context, self.number, client, self.clients[client], purpose)
-            own[client] = to_host(function(visit)), visit.saved
+            with (
+                trainer.carried.set_aside() as changes,
+                attribute_set(trainer, "should_stop", False),
+            ):
+                result = to_host(function(visit))
+                stops = trainer.should_stop
+            left = (changes, trainer.global_step) if client == first else None
+            own[client] = result, visit.saved, stops, left
         outcomes = context.workers.gather(own)
-        for client, (_, saved) in outcomes.items():
+        for client, (_, saved, stops, left) in outcomes.items():
             for owner in saved:
                 context.states.record(owner, client, self.number)
+            trainer.should_stop |= stops
+            if left:
+                trainer.carried.adopt(left[0])
+                trainer.global_step, trainer.client = left[1], None
         # The workers have drawn different numbers, and hold different clients' weights.
         reseed(*self._key, purpose)
         context.global_model.reset_module()
-        return {client: result for client, (result, _) in outcomes.items()}
+        return {client: result for client, (result, *_) in outcomes.items()}
 
     def _log_clients(self, logged: dict[int, dict[str, float]]) -> None:
         for name in dict.fromkeys(name for values in logged.values() for name in values):

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from lightning.fabric.loggers import Logger
+from lightning.pytorch import Callback as LightningCallback
 
 from fl_lightning._base.configurable import class_path
 from fl_lightning._base.console import say
@@ -17,15 +18,20 @@ from fl_lightning.data.prepared import PreparedData, TrainingData
 from fl_lightning.data.problems import in_brief
 from fl_lightning.data.seen import image_ids
 from fl_lightning.errors import listing, require
-from fl_lightning.evaluation.scores import NEED_ORDER
+from fl_lightning.evaluation.scores import NEED_ORDER, SCORES
 from fl_lightning.evaluation.scoring import evaluate
 from fl_lightning.experiment.identity import Experiment, config_says_all
 from fl_lightning.experiment.settings import VARIABLE, experiment_settings
 from fl_lightning.federation.client_state import ClientStates
-from fl_lightning.federation.compatibility import check_compatible, name_of
-from fl_lightning.federation.context import Recipe, StageContext
+from fl_lightning.federation.compatibility import check_compatible, check_rebalancing, name_of
+from fl_lightning.federation.context import StageContext
 from fl_lightning.federation.global_model import GlobalModel, make_resident, weights_sha256
+from fl_lightning.federation.lightning.evaluating import OwnEvaluation
+from fl_lightning.federation.lightning.hosting import hosted, rehearse
+from fl_lightning.federation.lightning.refusals import with_own_callbacks
+from fl_lightning.federation.lightning.stand_in import StandInTrainer
 from fl_lightning.federation.personal import PersonalTest, is_personal_only, map_personal_models
+from fl_lightning.federation.recipe import Recipe
 from fl_lightning.federation.selection import Selection, ValidationSelection
 from fl_lightning.federation.soundness import require_scores_as_logged
 from fl_lightning.federation.stage import StageRun
@@ -33,6 +39,7 @@ from fl_lightning.federation.start import Start
 from fl_lightning.hooks import Callback, Setup, Stage
 from fl_lightning.hooks.callback import implementing
 from fl_lightning.hooks.setup import stage_folder
+from fl_lightning.hooks.wrapped import unwrapped
 from fl_lightning.runtime.hardware import device_name
 from fl_lightning.runtime.kernels import kernels_in_use
 from fl_lightning.runtime.workers import Workers
@@ -61,6 +68,7 @@ class Run:
     allow_code_change: bool
     wandb: WandB
     recipe: Recipe
+    lightning_callbacks: Sequence[LightningCallback]
     monitor_mode: str | None
     logger: Logger | list[Logger] | None
 
@@ -101,9 +109,9 @@ class Run:
         workers.require_alike(self._common_to_all_nodes(), "Give every node the same command")
         start = Start(self.model, self.folder, self.callbacks)
         start.agree(self.experiment, self.allow_code_change, workers)
-        data, stages, notes = self.set_up(workers)
-        *earlier, main = stages
         with ExitStack() as cleanup:
+            data, stages, notes = self.set_up(workers, cleanup)
+            *earlier, main = stages
             run_id = workers.on_main(lambda: self._claim(cleanup))
             results, stored = workers.on_main(
                 lambda: (self.folder.read_results(), self.folder.begun())
@@ -130,11 +138,43 @@ class Run:
             outcome = self._test(stages, notes, data, workers)
             return workers.on_main(lambda: publish(outcome, self.data, self.folder, wandb_run))
 
-    def set_up(self, workers: Workers) -> tuple[TrainingData, list[StageRun], list[str]]:
-        """Everything that can be refused before training. Writes nothing."""
+    def set_up(
+        self, workers: Workers, cleanup: ExitStack | None = None
+    ) -> tuple[TrainingData, list[StageRun], list[str]]:
+        """Everything that can be refused before training. Writes nothing.
+
+        Args:
+            cleanup: Ends the modules' fit, and takes their trainer from them.
+        """
+        if cleanup is None:
+            with ExitStack() as at_once:
+                return self.set_up(workers, at_once)
         data = self.data.for_training(workers.device, pooled=self.centralized)
-        planned, notes = self._plan_stages(data, workers)
-        return data, [self._stage_run(stage, data, workers) for stage in planned], notes
+        make_resident(self.model, workers.device)
+        main = Stage(
+            "main",
+            self.model,
+            self.rounds,
+            self.callbacks,
+            self.local_epochs,
+            self.clients_per_round,
+        )
+        trainer = self._trainer_of(main, workers, cleanup)
+        earlier, notes = self._plan_stages(data, workers)
+        stages = [
+            self._stage_run(stage, self._trainer_of(stage, workers, cleanup), data, workers, notes)
+            for stage in earlier
+        ]
+        return data, [*stages, self._stage_run(main, trainer, data, workers, notes)], notes
+
+    def _trainer_of(self, stage: Stage, workers: Workers, cleanup: ExitStack) -> StandInTrainer:
+        recipe, callbacks = Recipe(keeps_optimizer=self.centralized), []
+        if stage.name == "main":
+            recipe = self.recipe
+            callbacks = with_own_callbacks(unwrapped(self.model), self.lightning_callbacks)
+        trainer = StandInTrainer(stage, recipe, self.folder.path, workers.precision, callbacks)
+        cleanup.enter_context(hosted(trainer, self.seed))
+        return trainer
 
     def _common_to_all_nodes(self) -> dict[str, str]:
         """Paths are left out, since nodes may mount one file in different places."""
@@ -169,8 +209,7 @@ class Run:
             )
 
     def _plan_stages(self, data: TrainingData, workers: Workers) -> tuple[list[Stage], list[str]]:
-        """The stages in order, and what the callbacks have to tell the user."""
-        make_resident(self.model, workers.device)
+        """The stages before the main one, and what the callbacks have to tell the user."""
         setup = Setup(
             module=self.model,
             clients=data.clients,
@@ -196,28 +235,39 @@ class Run:
             not (self.centralized and is_personal_only(self.callbacks)),
             "trainer.centralized pools the clients, so they can have no models of their own",
         )
-        main = Stage(
-            "main",
-            self.model,
-            self.rounds,
-            self.callbacks,
-            self.local_epochs,
-            self.clients_per_round,
-        )
-        return [*setup.stages, main], setup.notes
+        check_rebalancing(self.callbacks, self.data.sampling, self.model._options.class_weights)
+        return setup.stages, setup.notes
 
-    def _stage_run(self, stage: Stage, data: TrainingData, workers: Workers) -> StageRun:
+    def _stage_run(
+        self,
+        stage: Stage,
+        trainer: StandInTrainer,
+        data: TrainingData,
+        workers: Workers,
+        notes: list[str],
+    ) -> StageRun:
         check_compatible(stage.callbacks)
         make_resident(stage.module, workers.device)
         folder = stage_folder(self.folder.path, stage.name)
         states = ClientStates(folder / "clients", workers.device)
-        is_main = stage.name == "main"
-        recipe = self.recipe if is_main else Recipe(keeps_optimizer=self.centralized)
-        context = StageContext(stage, GlobalModel(stage.module), states, workers, self.seed, recipe)
-        selection = ValidationSelection(context, data, self.monitor) if is_main else Selection()
+        context = StageContext(
+            stage, GlobalModel(stage.module), states, workers, self.seed, trainer
+        )
+        selection = Selection()
+        if is_main := stage.name == "main":
+            own = OwnEvaluation("validation", self.model, trainer, data.validation, workers)
+            names = own.names()
+            selection = ValidationSelection(
+                context, data, self.monitor, self.monitor_mode, own, names
+            )
+            given = [
+                f"val/{name}" for name in ("loss", *SCORES, *(self.model._options.metrics or ()))
+            ]
+            keys = [self.monitor, *given, *names] if len(data.validation) else []
+            notes += rehearse(context, data, keys, selection.mode)
         header = {
             "stage": stage.name,
-            "model_class": class_path(type(self.model)),
+            "model_class": class_path(type(unwrapped(self.model))),
             "config": self.experiment.config,
             "data_sha256": self.experiment.data_sha256,
             "revision": self.experiment.revision,
@@ -275,7 +325,9 @@ class Run:
             score = PersonalTest(main.context, self.data, self.folder, main.header)
             personal = map_personal_models(main.context, data, main.round, score)
         if not is_personal_only(self.callbacks):
-            test = evaluate(self.model, self.data.samples("test", workers.device), workers)
+            samples = self.data.samples("test", workers.device)
+            own = OwnEvaluation("test", self.model, main.context.trainer, samples, workers)
+            test = own.added_to(evaluate(self.model, samples, workers), main.round)
         return Outcome(
             rounds=rounds,
             stopped_early=stopped and rounds < self.rounds,

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from copy import deepcopy
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from fl_lightning.experiment.identity import Experiment
 from fl_lightning.federation.checkpoints import Checkpoint, Checkpoints
 from fl_lightning.federation.compatibility import name_of
 from fl_lightning.federation.context import StageContext
-from fl_lightning.federation.global_model import load_state
+from fl_lightning.federation.lightning.saving import model_entries, restore_model
 from fl_lightning.federation.round import FederatedRound
 from fl_lightning.federation.selection import Selection
 from fl_lightning.federation.soundness import hash_products, sound_best, sound_checkpoint
@@ -66,6 +67,8 @@ class StageRun:
         model = self.context.global_model
         if checkpoint := self.context.workers.on_main(partial(self._last, run, least_rounds)):
             self._restore(checkpoint)
+            for row in self.context.workers.on_main(self._rows_so_far):
+                self.context.trainer.remember(row)
         else:
             # A stage's own module may have been built from other random numbers on each node.
             self.context.workers.copy_from_main([model.flat, *model.buffers.values()])
@@ -94,6 +97,7 @@ class StageRun:
                 round.run(self.selection)
                 self.round, self.stopped = round.number, round.stopped
                 workers.on_main(partial(self._commit, round.metrics, on_commit))
+                self.context.trainer.remember(round.metrics)
                 slurm.progress.set()
                 if wandb_run:
                     wandb_run.log(stage.name, round.metrics)
@@ -121,6 +125,10 @@ class StageRun:
                 say(f"The run moves from {checkpoint[key]} to {here}, which changes its bits")
         return checkpoint
 
+    def _rows_so_far(self) -> list[dict[str, Any]]:
+        rows = islice(self.history.rows(), self.round)
+        return [{key: row[key] for key in row if not key.startswith("client/")} for row in rows]
+
     def _hardware(self) -> dict[str, str]:
         workers = self.context.workers
         deterministic = kernels_in_use(workers.device)["deterministic"]
@@ -132,7 +140,7 @@ class StageRun:
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         context = self.context
-        load_state(context.module, checkpoint["state_dict"])
+        restore_model(context.module, context.trainer, checkpoint)
         context.global_model.take_from_module()
         for callback in context.stage.callbacks:
             state = checkpoint["callbacks"][name_of(callback)]
@@ -160,6 +168,7 @@ class StageRun:
         leaves_products = self.finished and context.stage.name != "main"
         self._checkpoints.commit(
             {
+                **model_entries(context.module, context.trainer),
                 **self.header,
                 **self._hardware(),
                 "round": self.round,
@@ -168,9 +177,6 @@ class StageRun:
                 "files": hash_products(self._folder) if leaves_products else {},
                 **proof_of(context.module, self.header),
                 **selection.state_dict(),
-                "state_dict": {
-                    name: value.cpu() for name, value in context.module.state_dict().items()
-                },
                 "callbacks": to_host(callbacks),
                 "client_state": context.states.manifest,
                 "best": {

@@ -1,8 +1,9 @@
-"""One gradient step, with the hooks that take part in it."""
+"""One batch of local training, with the methods' hooks and Lightning's."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,91 +11,146 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from fl_lightning._base.seeding import random_state, replaying
+from fl_lightning.federation.context import StageContext
+from fl_lightning.federation.forward import Forward, Outputs
+from fl_lightning.federation.lightning.logs import Logs
 from fl_lightning.hooks import Batch, Callback, Local, Step
 from fl_lightning.hooks.callback import implementing
+from fl_lightning.hooks.wrapped import laid_out
 from fl_lightning.runtime.workers import Workers
 
 # A client takes few steps, and PyTorch's own starting scale would spend the first on overflows.
 INITIAL_LOSS_SCALE = 2.0**10
+ZERO_GRAD_HOOKS = ("on_before_zero_grad", "optimizer_zero_grad")
 
 
 class GradientStep:
-    """Takes one optimiser's steps.
-
-    Args:
-        logs_muted: Drops what is logged within it.
-    """
+    """Takes one optimiser's steps, each over the batches that have accumulated."""
 
     def __init__(
         self,
         local: Local,
         callbacks: Sequence[Callback],
         optimizer: Optimizer,
-        workers: Workers,
+        context: StageContext,
         scaler: GradScaler | None,
-        logs_muted: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        self._local, self._optimizer, self._workers = local, optimizer, workers
-        self._scaler, self._logs_muted = scaler, logs_muted
+        self._local, self._optimizer, self._scaler = local, optimizer, scaler
+        self._workers, self._trainer = context.workers, context.trainer
         self._on_batch = implementing(callbacks, "on_batch")
-        self._adjusting = implementing(callbacks, "adjust_logits")
         self._penalising = implementing(callbacks, "penalty")
         self._before_step = implementing(callbacks, "on_before_step")
+        adjusting = implementing(callbacks, "adjust_logits")
+        self._forward = Forward(
+            local, self._trainer.lightning_module, adjusting, bool(self._penalising)
+        )
+        # The batches since the last step, with the draws that each began from.
+        self._window: list[tuple[Batch, int, list[Tensor]]] = []
+        self._trainer.strategy.optimizer_step = self._step
 
-    def take(self, batch: Batch, index: int) -> tuple[Tensor, int]:
-        """Returns the loss without penalties, and the number of images that it is over."""
+    def prepared(self, batch: Batch) -> Batch:
         for callback in self._on_batch:
             batch = callback.on_batch(self._local, *batch)
+        return laid_out(self._local.module, batch)
+
+    def take(self, batch: Batch, index: int, is_stepping: bool) -> Outputs:
+        """Returns what `training_step` did, which is nothing if it skipped the batch."""
+        trainer, outputs = self._trainer, dict[str, Any]()
+
+        def closure() -> Tensor | None:
+            outputs.update(self._accumulate(batch, index))
+            return outputs.get("loss")
+
+        if not is_stepping:
+            closure()
+        elif trainer.has("optimizer_step"):
+            (optimizer,) = trainer.strategy._lightning_optimizers
+            trainer.call("optimizer_step", trainer.current_epoch, index, optimizer, closure)
+        else:
+            self._step(self._optimizer, closure)
+        return outputs
+
+    def _accumulate(self, batch: Batch, index: int) -> Outputs:
+        trainer, is_first = self._trainer, index % self._trainer.accumulate_grad_batches == 0
         draws = random_state(self._workers.device) if self._before_step else []
-        loss, _ = self._forward_and_backward(batch, index)
+        if is_first:
+            self._window.clear()
+            # Old gradients are kept through the forward pass only for a hook to see.
+            if not trainer.has(*ZERO_GRAD_HOOKS):
+                self._clear_gradients()
+        outputs, total = self._loss(batch, index)
+        if is_first and trainer.has(*ZERO_GRAD_HOOKS):
+            trainer.call("on_before_zero_grad", self._optimizer)
+            trainer.lightning_module.optimizer_zero_grad(
+                trainer.current_epoch, index, self._optimizer
+            )
+        if total is not None:
+            self._window.append((batch, index, draws))
+            trainer.call("on_before_backward", total)
+            self._backward(total)
+            trainer.call("on_after_backward")
+        return outputs
+
+    def _loss(self, batch: Batch, index: int) -> tuple[Outputs, Tensor | None]:
+        """The outputs, and this batch's share of the step's loss with its penalties."""
+        local = self._local
+        with local.autocast(), _running_statistics(local.module, if_=len(batch[1]) == 1):
+            if not (outputs := self._forward(batch, index)):
+                return outputs, None
+            step, total = Step(*batch, outputs), outputs["loss"]
+            for callback in self._penalising:
+                if (penalty := callback.penalty(local, step)) is not None:
+                    total = total + penalty
+        window = self._trainer.accumulate_grad_batches
+        return outputs, total / window if window > 1 else total
+
+    def _backward(self, total: Tensor) -> None:
+        if self._trainer.has("backward"):
+            self._trainer.call("backward", self._scaler.scale(total) if self._scaler else total)
+        else:
+            self._workers.fabric.backward(total)
+
+    def _step(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
+        loss, trainer = closure(), self._trainer
+        if not self._window:
+            return loss
         if self._before_step:
             self._scale_gradients(power=-1)
             earlier: list[Callable[[], None]] = []
             for callback in self._before_step:
-                closure = partial(self._repeat, batch, index, draws, tuple(earlier))
-                hook = partial(callback.on_before_step, self._local, closure)
-                hook()
-                earlier.append(hook)
+                repeat = partial(self._repeat, tuple(earlier))
+                earlier.append(partial(callback.on_before_step, self._local, repeat))
+                earlier[-1]()
             self._scale_gradients(power=1)
-        self._workers.fabric.strategy.precision.optimizer_step(self._optimizer)
-        return loss, len(batch[1])
+        clips = trainer.gradient_clip_val or trainer.has("configure_gradient_clipping")
+        if self._scaler and (clips or trainer.has("on_before_optimizer_step")):
+            self._scaler.unscale_(optimizer)
+        trainer.call("on_before_optimizer_step", optimizer)
+        if clips:
+            trainer.lightning_module.configure_gradient_clipping(
+                optimizer, trainer.gradient_clip_val, trainer.gradient_clip_algorithm
+            )
+        self._workers.fabric.strategy.precision.optimizer_step(optimizer)
+        return loss
 
-    def _forward_and_backward(self, batch: Batch, index: int) -> tuple[Tensor, Tensor]:
-        """Returns the loss without the penalties, and with them."""
-        local, module = self._local, self._local.module
-        for parameter in self._parameters():
-            parameter.grad = None
-        with local.autocast(), _running_statistics(module, if_=len(batch[1]) == 1):
-            adjust = [self._adjusted] if self._adjusting else []
-            output = module.training_step(batch, index, *adjust)
-            step = Step(*batch, output if isinstance(output, Mapping) else {"loss": output})
-            total = step.outputs["loss"]
-            for callback in self._penalising:
-                if (penalty := callback.penalty(local, step)) is not None:
-                    total = total + penalty
-        self._workers.fabric.backward(total)
-        return step.outputs["loss"], total
-
-    def _adjusted(self, logits: Tensor) -> Tensor:
-        for callback in self._adjusting:
-            logits = callback.adjust_logits(self._local, logits)
-        return logits
-
-    def _repeat(
-        self, batch: Batch, index: int, draws: list[Tensor], earlier: Sequence[Callable[[], None]]
-    ) -> Tensor:
+    def _repeat(self, earlier: Sequence[Callable[[], None]]) -> Tensor:
         """The `closure` of `on_before_step`. It leaves the buffers and the logs as they are."""
-        module = self._local.module
+        module, trainer, totals = self._local.module, self._trainer, []
         buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
-        with self._logs_muted(), replaying(draws, self._workers.device), torch.enable_grad():
-            _, total = self._forward_and_backward(batch, index)
+        self._clear_gradients()
+        with trainer.logging_to(Logs()), trainer.carried.set_aside(), torch.enable_grad():
+            for batch, index, draws in self._window:
+                with replaying(draws, self._workers.device):
+                    if (total := self._loss(batch, index)[1]) is not None:
+                        self._backward(total)
+                        totals.append(total.detach())
         for name, buffer in module.named_buffers():
             buffer.copy_(buffers[name])
         self._scale_gradients(power=-1)
         # The new gradients lack what the earlier hooks had added to the old ones.
         for hook in earlier:
             hook()
-        return total.detach()
+        return torch.stack(totals).sum(0)
 
     def _scale_gradients(self, power: int) -> None:
         """Hooks see true gradients. The loss scale is a power of two, so undoing it is exact."""
@@ -102,6 +158,10 @@ class GradientStep:
             scale = self._scaler.scale(torch.ones((), device=self._workers.device))
             gradients = [tensor.grad for tensor in self._parameters() if tensor.grad is not None]
             torch._foreach_mul_(gradients, scale**power)
+
+    def _clear_gradients(self) -> None:
+        for parameter in self._parameters():
+            parameter.grad = None
 
     def _parameters(self) -> Iterator[Tensor]:
         return (tensor for group in self._optimizer.param_groups for tensor in group["params"])

@@ -1,25 +1,29 @@
 """The local loop: one client's training on the worker's resident module."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from itertools import chain, islice, repeat
 from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.optim import Optimizer
 
 from fl_lightning._base.running_mean import RunningMean
 from fl_lightning._base.seeding import generator, reseed, streams
-from fl_lightning.data.samples import ClientData
+from fl_lightning.client import Client
+from fl_lightning.data.samples import Batch, ClientData
 from fl_lightning.errors import require
 from fl_lightning.federation.compatibility import name_of
 from fl_lightning.federation.context import StageContext
+from fl_lightning.federation.lightning.logs import Logs
+from fl_lightning.federation.lightning.schedule import Schedule
 from fl_lightning.federation.step import GradientStep, new_loss_scaler
 from fl_lightning.hooks import Callback, Local, Phase
 from fl_lightning.hooks.callback import implementing
 from fl_lightning.models.network import freshly_evaluating
-from fl_lightning.models.optimizers import fuse
+from fl_lightning.runtime.switches import attribute_set
 
 OPTIMIZER_STATE = "optimizer"
 
@@ -44,7 +48,8 @@ class Visit(Local):
         self.client, self.round, self.module = client, round, context.module
         self.train, self.validation = data.train, data.validation
         self.global_weights = context.global_model.named
-        self.phases = [Phase(context.stage.local_epochs)]
+        self.phases = [Phase(context.stage.local_epochs, steps=context.recipe.local_steps)]
+        self.optimizer, self.steps = None, 0
         self.update = {}
         self.report = {}
         self.saved: list[str] = []
@@ -53,11 +58,17 @@ class Visit(Local):
         self._key = (context.seed, context.stage.name, round, client, purpose)
         self._streams = streams(*self._key)
         self._logged: dict[str, RunningMean] = defaultdict(RunningMean)
+        self._own_logs = Logs()
+        self._rate: float | None = None
         self._scaler = new_loss_scaler(context.workers)
         context.workers.check_alive()
         context.global_model.reset_module()
         freshly_evaluating(self.module)
         reseed(*self._key)
+
+    @property
+    def lr(self) -> float:
+        return self.schedule().rate if self._rate is None else self._rate
 
     def rng(self, purpose: str) -> np.random.Generator:
         return self._streams(purpose)
@@ -75,7 +86,8 @@ class Visit(Local):
         return self._context.workers.fabric.autocast()
 
     def fit(self, phases: Iterable[Phase]) -> None:
-        with self._log_captured(lambda *_: None):
+        trainer = self._context.trainer
+        with trainer.logging_to(Logs()), trainer.carried.set_aside():
             self._run(phases, (), self.rng("fit"), lambda *_: None)
 
     def run(self) -> None:
@@ -85,68 +97,115 @@ class Visit(Local):
             callback.on_client_start(self)
         # Whatever those hooks drew, every method gets the same batches and dropout masks.
         reseed(*self._key, "steps")
-        with self._log_captured(self.log):
+        with self._context.trainer.logging_to(self._own_logs):
             self._run(self.phases, callbacks, generator(*self._key, "batches"), self.log)
 
     def means(self) -> dict[str, float]:
-        return {name: float(mean) for name, mean in self._logged.items()}
+        ours = {name: float(mean) for name, mean in self._logged.items()}
+        # A module may have skipped every batch.
+        return {"loss": math.nan} | ours | self._own_logs.means("train")
+
+    def schedule(self) -> Schedule:
+        """A new optimiser with its schedulers, and the counters, at the start of this round."""
+        trainer, recipe = self._context.trainer, self._context.recipe
+        trainer.client, trainer.round = self.client, self.round
+        trainer.num_training_batches = self._num_batches(recipe.local_steps)
+        steps = math.ceil(trainer.num_training_batches / recipe.accumulate_grad_batches)
+        trainer.estimated_stepping_batches = steps * trainer.max_epochs
+        schedule = Schedule(self.module, trainer, self._context.replays)
+        schedule.go_to(self.round)
+        trainer.current_epoch = (self.round - 1) * trainer.local_epochs
+        trainer.global_step = trainer.current_epoch * steps
+        return schedule
 
     def _run(
         self,
         phases: Iterable[Phase],
         callbacks: Sequence[Callback],
         rng: np.random.Generator,
-        log: Callable[[str, Tensor, int], None],
+        log: Callable[[str, Tensor | float, int], None],
     ) -> None:
-        context = self._context
+        context, trainer = self._context, self._context.trainer
         self.module.train()
+        if isinstance(self.module, Client):
+            self.module._weigh_classes(self.train.class_counts)
         for phase in phases:
             require(
                 context.global_model.freeze(tuple(phase.frozen)), f"{phase} leaves nothing to train"
             )
-            with self._optimizer() as optimizer:
-                step = GradientStep(
-                    self, callbacks, optimizer, context.workers, self._scaler, self._logs_muted
-                )
-                for _ in range(phase.epochs):
-                    batches = self.train.training_batches(rng, context.stage.batch_size)
-                    for index, batch in enumerate(batches):
-                        context.workers.check_alive()
-                        log("loss", *step.take(batch, index))
+            # The schedule is laid out for rounds of the run's own length, and rests in any other.
+            advances = (phase.epochs, phase.steps) == (
+                trainer.local_epochs,
+                context.recipe.local_steps,
+            )
+            with self._optimizing() as schedule, attribute_set(trainer, "training", True):
+                if schedule.configs:
+                    log("lr", schedule.rate, 1)
+                step = GradientStep(self, callbacks, schedule.optimizer, context, self._scaler)
+                with trainer.carried.freezing(self.module):
+                    trainer.call("on_train_start")
+                    for _ in range(phase.epochs):
+                        self._epoch(step, schedule, advances, self._batches(phase, rng), log)
+                    trainer.call("on_train_end")
         context.global_model.freeze(())
         self.module.eval()
 
+    def _epoch(
+        self,
+        step: GradientStep,
+        schedule: Schedule,
+        advances: bool,
+        batches: tuple[int, Iterable[Batch]],
+        log: Callable[[str, Tensor, int], None],
+    ) -> None:
+        trainer, window = self._context.trainer, self._context.recipe.accumulate_grad_batches
+        trainer.call("on_train_epoch_start")
+        for index, batch in enumerate(map(step.prepared, batches[1])):
+            self._context.workers.check_alive()
+            trainer.is_last_batch, trainer.logs.batch_size = index + 1 == batches[0], len(batch[1])
+            if trainer.call("on_train_batch_start", batch, index) == -1:
+                break
+            is_stepping = (index + 1) % window == 0 or trainer.is_last_batch
+            self._rate = schedule.rate
+            if outputs := step.take(batch, index, is_stepping):
+                log("loss", outputs["loss"], len(batch[1]))
+                outputs = {**outputs, "loss": outputs["loss"].detach() / window}
+            self.steps += is_stepping
+            if is_stepping and advances:
+                trainer.global_step += 1
+                schedule.after("step", index + 1)
+            if trainer.is_last_batch and advances:
+                schedule.after("epoch", trainer.current_epoch + 1)
+            trainer.call("on_train_batch_end", outputs, batch, index)
+        trainer.logs.sum_up()
+        trainer.call("on_train_epoch_end")
+        trainer.logs.end_epoch()
+        trainer.current_epoch += advances
+
+    def _batches(self, phase: Phase, rng: np.random.Generator) -> tuple[int, Iterable[Batch]]:
+        """An epoch's batches, and their number. Fixed steps may take several passes."""
+        passes = (
+            self.train.training_batches(rng, self._context.stage.batch_size) for _ in repeat(None)
+        )
+        number = self._num_batches(phase.steps)
+        return number, islice(chain.from_iterable(passes), number)
+
+    def _num_batches(self, steps: int | None) -> int:
+        if steps and len(self.train):
+            return steps * self._context.recipe.accumulate_grad_batches
+        return self.train.num_batches(self._context.stage.batch_size)
+
     @contextmanager
-    def _optimizer(self) -> Iterator[Optimizer]:
-        optimizer = self.module.configure_optimizers()
-        require(
-            isinstance(optimizer, Optimizer),
-            f"{type(self.module).__name__}.configure_optimizers must return one optimiser",
-        )
-        fuse(optimizer)
-        keep = (
-            self._context.recipe.keeps_optimizer and len(self.phases) == 1 and not self._throw_away
-        )
-        if keep and (state := self._context.states.load(OPTIMIZER_STATE, self.client)):
-            optimizer.load_state_dict(state)
-        yield optimizer
+    def _optimizing(self) -> Iterator[Schedule]:
+        context, schedule = self._context, self.schedule()
+        self.optimizer = optimizer = schedule.optimizer
+        keep = context.recipe.keeps_optimizer and len(self.phases) == 1 and not self._throw_away
+        if keep and (state := context.states.load(OPTIMIZER_STATE, self.client)):
+            groups = {"param_groups": optimizer.state_dict()["param_groups"]}
+            optimizer.load_state_dict(state | groups if schedule.configs else state)
+        yield schedule
         if keep:
             self._save(OPTIMIZER_STATE, optimizer.state_dict())
-
-    @contextmanager
-    def _log_captured(self, log: Callable[[str, Tensor], None]) -> Iterator[None]:
-        """`self.log` in a `training_step` has no Trainer to go to."""
-        vars(self.module)["log"] = lambda name, value, *_, **__: log(name, value)
-        try:
-            yield
-        finally:
-            vars(self.module).pop("log", None)
-
-    @contextmanager
-    def _logs_muted(self) -> Iterator[None]:
-        logged, self._logged = self._logged, defaultdict(RunningMean)
-        yield
-        self._logged = logged
 
     def _save(self, owner: str, state: Any) -> None:
         if not self._throw_away:

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
+from torch.optim import Optimizer
 
 from fl_lightning.data.samples import Samples
+from fl_lightning.errors import require
 
 if TYPE_CHECKING:
     from fl_lightning.hooks.callback import Callback
@@ -22,23 +24,26 @@ Tensors = dict[str, Tensor]
 class Phase:
     """A part of a client's training in one round: some epochs under one new optimiser.
 
-    By default a client has one phase, of the run's `local_epochs`. A method can replace
-    `local.phases` in `on_client_start`.
+    By default a client has one phase, of the run's `local_epochs` or `local_steps`.
+    A method can replace `local.phases` in `on_client_start`.
 
     Attributes:
         epochs: The number of passes over the client's training images.
         frozen: Parameters whose names start with one of these, such as "head.", do not train.
+        steps: If set, an epoch has this many optimiser steps, however many images there are.
 
     Examples:
         Train the head for one epoch, and then the backbone for two:
 
         >>> from fl_lightning.hooks import Phase
-        >>> [Phase(1, frozen=("backbone.",)), Phase(2).freezing("head.")]
-        [Phase(epochs=1, frozen=('backbone.',)), Phase(epochs=2, frozen=('head.',))]
+        >>> phases = [Phase(1, frozen=("backbone.",)), Phase(2).freezing("head.")]
+        >>> phases[1]
+        Phase(epochs=2, frozen=('head.',), steps=None)
     """
 
     epochs: int
     frozen: tuple[str, ...] = ()
+    steps: int | None = None
 
     def freezing(self, *prefixes: str) -> "Phase":
         """A copy of this phase that also freezes the parameters whose names have these prefixes."""
@@ -52,8 +57,8 @@ class Step:
     Attributes:
         images: Of shape (B, channels, height, width) for a batch of B, with values in [0, 1].
         labels: The classes, counted from 0, of shape (B,).
-        outputs: What the module's `training_step` returned. It always has `loss`. A `Client` also
-            gives `features` and `logits`.
+        outputs: What the module's `training_step` returned. It always has `loss`. The input
+            and the output of the model's last layer are added as `features` and `logits`.
 
     Examples:
         A penalty on large logits, tried on a step made by hand:
@@ -75,12 +80,20 @@ class Step:
     @property
     def features(self) -> Tensor:
         """The backbone's output, of shape (B, `num_features`)."""
-        return self.outputs["features"]
+        return self._output("features")
 
     @property
     def logits(self) -> Tensor:
         """The head's output, with a row for each image, before any `adjust_logits`."""
-        return self.outputs["logits"]
+        return self._output("logits")
+
+    def _output(self, name: str) -> Tensor:
+        require(
+            name in self.outputs,
+            f"a method needs the batch's {name}: training_step must pass it through self(images), "
+            f"or return a dict with '{name}' beside 'loss'",
+        )
+        return self.outputs[name]
 
 
 class Local(ABC):
@@ -98,6 +111,8 @@ class Local(ABC):
         update: The trained parameters less the global ones, by name. It is filled in for
             `on_client_end`, which may change it. A parameter that is removed counts as unchanged.
         report: Values for the server, which finds them in `round.reports[client]`.
+        optimizer: The present phase's, or the last one's. None before the first.
+        steps: How many optimiser steps the client has taken in this round.
 
     Examples:
         Each client counts the rounds in which it has trained, and logs that number.
@@ -129,6 +144,16 @@ class Local(ABC):
     phases: list[Phase]
     update: Tensors
     report: dict[str, Any]
+    optimizer: Optimizer | None
+    steps: int
+
+    @property
+    def lr(self) -> float:
+        """The learning rate of the present step, or the last one, or else the first to come.
+
+        Where the optimiser has several, it is that of the first group of parameters.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def rng(self, purpose: str) -> np.random.Generator:
@@ -159,4 +184,4 @@ class Local(ABC):
 
     @abstractmethod
     def fit(self, phases: Iterable[Phase]) -> None:
-        """Train the module on the client's images for these phases, without running any hooks."""
+        """Train the module on the client's images for these phases, without the methods' hooks."""

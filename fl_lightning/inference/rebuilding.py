@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from lightning.pytorch import LightningModule
 
 from fl_lightning._base.building import edits_kept
 from fl_lightning._base.configurable import class_path
@@ -15,24 +16,29 @@ from fl_lightning.evaluation.probe import NORMALISATION, Probe, agree, probe
 from fl_lightning.experiment.identity import is_shipped_model
 from fl_lightning.experiment.traces import process_kept, traced
 from fl_lightning.federation.checkpoints import Checkpoint
-from fl_lightning.federation.global_model import load_state, make_resident
+from fl_lightning.federation.global_model import make_resident
+from fl_lightning.federation.lightning.refusals import require_a_module
+from fl_lightning.federation.lightning.saving import load_for_use
+from fl_lightning.hooks.wrapped import as_client
 from fl_lightning.inference.checkpoint import rebuild
 
 
 @contextmanager
 def trained_model(
-    checkpoint: Checkpoint, given: Client | None, allow_code_change: bool
+    checkpoint: Checkpoint, given: LightningModule | None, allow_code_change: bool
 ) -> Iterator[Client]:
     """`given`, or else the config's model, with the checkpoint's weights and on the CPU."""
     with process_kept():
-        model = given or rebuild(Client, checkpoint, "model")
+        own = rebuild(Client, checkpoint, "model") if given is None else given
+        require_a_module(own)
         # Its config may be that of a plain Client.
         require(
-            type(model) is not Client or checkpoint["model_class"] == class_path(Client),
+            type(own) is not Client or checkpoint["model_class"] == class_path(Client),
             f"the checkpoint's model is a {checkpoint['model_class']}: "
             "pass one as model=, in Python",
         )
-        with traced(model) as trace:
+        with traced(own) as trace:
+            model = as_client(own)
             with edits_kept(model):
                 _build(model, checkpoint)
             with trace.training():
@@ -40,6 +46,14 @@ def trained_model(
                 if not allow_code_change:
                     _require_the_trained_one(model, checkpoint)
                 yield model
+
+
+def load_into(model: Client, checkpoint: Checkpoint, is_checked: bool) -> None:
+    with edits_kept(model):
+        _build(model, checkpoint)
+    _load(model, checkpoint)
+    if not is_checked:
+        _require_the_trained_one(model, checkpoint)
 
 
 def is_proven(checkpoint: Checkpoint) -> bool:
@@ -79,8 +93,7 @@ def _build(model: Client, checkpoint: Checkpoint) -> None:
 
 
 def _load(model: Client, checkpoint: Checkpoint) -> None:
-    state = checkpoint["state_dict"]
     with advising("If a script put the model together, pass it as model=, in Python"):
-        load_state(model, {key: state[key] for key in state if not key.startswith("additions.")})
+        load_for_use(model, checkpoint)
     model.rule = checkpoint.get("prediction", "mode")
     make_resident(model, torch.device("cpu"))

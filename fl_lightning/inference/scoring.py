@@ -12,7 +12,11 @@ from fl_lightning.evaluation.scoring import evaluate, worst_site
 from fl_lightning.experiment.describing import describe_data
 from fl_lightning.federation.checkpoints import Checkpoint
 from fl_lightning.federation.global_model import make_resident
+from fl_lightning.federation.lightning.evaluating import OwnEvaluation
+from fl_lightning.federation.lightning.stand_in import StandInTrainer
+from fl_lightning.federation.recipe import Recipe
 from fl_lightning.federation.soundness import require_scores_as_logged
+from fl_lightning.hooks import Stage
 from fl_lightning.inference.checkpoint import rebuild
 from fl_lightning.inference.unseen import with_unseen_split
 from fl_lightning.runtime.hardware import Hardware
@@ -70,6 +74,15 @@ def _report(
     samples = prepared.samples(split, workers.device)
     require(len(samples), f"the data has no {split} images")
     evaluation = evaluate(model, samples, workers)
+    stage = Stage(
+        "main", model, checkpoint["round"], (), checkpoint["config"]["trainer"]["local_epochs"]
+    )
+    trainer = StandInTrainer(stage, Recipe(), checkpoint["folder"], workers.precision)
+    with trainer.attached():
+        own = OwnEvaluation(
+            "test" if split == "test" else "validation", model, trainer, samples, workers
+        )
+        evaluation = own.added_to(evaluation, checkpoint["round"])
     if by_site := evaluation.by_site(prepared.sites(split)):
         return evaluation.report() | {"by_site": by_site, "worst_site": worst_site(by_site)}
     return evaluation.report()
