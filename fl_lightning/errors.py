@@ -3,8 +3,9 @@
 The `require` functions check settings in the same way in your own methods, heads and sources.
 """
 
+import re
 from collections.abc import Iterable, Sequence
-from difflib import get_close_matches
+from difflib import SequenceMatcher, get_close_matches
 
 __all__ = [
     "InputError",
@@ -14,6 +15,9 @@ __all__ = [
     "require_positive",
     "require_share",
 ]
+
+SEPARATOR = re.compile(r"[./](?=[a-z])")
+ALIKE = 0.75
 
 
 class InputError(ValueError):
@@ -108,8 +112,15 @@ def listing(items: Sequence[object], limit: int = 5, separator: str = ", ") -> s
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    close = get_close_matches(name, list(known), n=1)
+    """A shared section, such as `trainer.`, makes no two names alike, so their ends must be."""
+    close = get_close_matches(name, [one for one in known if _ends_alike(name, one)], 1, cutoff=0)
     return f" (did you mean {close[0]}?)" if close else ""
+
+
+def _ends_alike(name: str, other: str) -> bool:
+    ours, theirs = (SEPARATOR.split(one.casefold())[-1].lstrip("-") for one in (name, other))
+    is_a_word_of_it = len(ours) > 3 and ours in theirs.split("_")
+    return is_a_word_of_it or SequenceMatcher(None, ours, theirs).ratio() >= ALIKE
 
 
 def first_line(error: BaseException) -> str:

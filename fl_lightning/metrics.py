@@ -2,7 +2,8 @@
 
 All are computed from one confusion matrix, so a class that the data lacks keeps its place, and
 distances between grades stay right. They take `num_classes`, and their inputs, as `ConfusionMatrix`
-does. An undefined score is NaN, which a run's files give as `null`.
+does. An undefined score is NaN, which a run's files give as `null`. A score has
+PyTorch's default dtype, or that of `set_dtype`. Runs are scored by these classes, in float64.
 """
 
 from collections.abc import Callable
@@ -13,8 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torchmetrics import Metric
 
+from fl_lightning._base import scores
 from fl_lightning.errors import require, require_at_least
-from fl_lightning.evaluation import scores
 
 __all__ = [
     "AMAE",
@@ -89,7 +90,7 @@ class _Score(ConfusionMatrix):
 
     def compute(self) -> Tensor:
         value = self.formula(self.confusion.cpu().numpy())
-        return torch.tensor(value, dtype=torch.float32, device=self.confusion.device)
+        return torch.tensor(value, dtype=self.dtype, device=self.confusion.device)
 
 
 class AUOC(_Score):

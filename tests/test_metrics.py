@@ -13,7 +13,7 @@ from sklearn import metrics as reference
 from torchmetrics import MetricCollection
 
 from fl_lightning import InputError, metrics
-from fl_lightning.evaluation import scores
+from fl_lightning._base import scores
 from fl_lightning.runtime.hardware import Hardware
 from fl_lightning.runtime.launch import launch
 from fl_lightning.runtime.placement import Placement

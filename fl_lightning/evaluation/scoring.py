@@ -8,20 +8,26 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fl_lightning._base.spelling import in_natural_order
-from fl_lightning.client import Client
-from fl_lightning.data.samples import Samples
-from fl_lightning.evaluation.scores import (
+from fl_lightning._base.scores import (
     LOWER_IS_BETTER,
     SCORES,
     confusion_matrix,
     per_class_recall,
+    score_names,
 )
+from fl_lightning._base.spelling import in_natural_order
+from fl_lightning.client import Client
+from fl_lightning.data.samples import Samples
+from fl_lightning.models.metric_inputs import Outputs
 from fl_lightning.models.network import RULES, freshly_evaluating
+from fl_lightning.models.scorer import Scorer
 from fl_lightning.runtime.workers import Workers
 
 # The scores that are cheap enough to compute for thousands of clients in every round.
 CLIENT_SCORES = ("mae", "amae", "balanced_accuracy", "accuracy")
+
+HigherIsBetter = Mapping[str, bool | None]
+"""For each of the user's own scores. None where nothing says."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,7 @@ class Evaluation:
     predictions: NDArray
     probabilities: NDArray
     loss: float
+    scorer: Scorer
     logged: Mapping[str, float] = field(default_factory=dict)
 
     def confusion(self, rows: NDArray | slice = slice(None)) -> NDArray:
@@ -39,13 +46,13 @@ class Evaluation:
         return confusion_matrix(self.predictions[rows], self.labels[rows], num_classes)
 
     def scores(self) -> dict[str, float]:
-        confusion = self.confusion()
-        shipped = {name: score(confusion) for name, score in SCORES.items()}
-        return {"loss": self.loss, **shipped, **self.logged}
+        return {"loss": self.loss, **self._scores(slice(None)), **self.logged}
 
     def report(self, rows: NDArray | None = None) -> dict[str, Any]:
-        confusion = self.confusion(slice(None) if rows is None else rows)
-        return {name: score(confusion) for name, score in SCORES.items()} | {
+        chosen = slice(None) if rows is None else rows
+        confusion = self.confusion(chosen)
+        return {
+            **self._scores(chosen),
             **(self.logged if rows is None else {}),
             "per_class_recall": per_class_recall(confusion).tolist(),
             "confusion_matrix": confusion.tolist(),
@@ -57,20 +64,35 @@ class Evaluation:
             rows.setdefault(site, []).append(row)
         return {site: self.report(np.array(rows[site])) for site in in_natural_order(rows) if site}
 
+    def _scores(self, rows: NDArray | slice) -> dict[str, float]:
+        columns = self.probabilities, self.predictions, self.labels
+        return self.scorer(Outputs(*(torch.from_numpy(one[rows].copy()) for one in columns)))
+
+
+def scorer_of(module: Client, num_classes: int) -> Scorer:
+    return Scorer(num_classes, module._options.metrics)
+
 
 @torch.no_grad()
-def evaluate(module: Client, samples: Samples, workers: Workers, shared: bool = True) -> Evaluation:
+def evaluate(
+    module: Client,
+    samples: Samples,
+    workers: Workers,
+    shared: bool = True,
+    scorer: Scorer | None = None,
+) -> Evaluation:
     """Score `samples`, which are not empty: on all workers together, or on this one alone.
 
-    A batch's shape changes its logits, so workers are dealt whole batches of a fixed list.
+    A batch's shape changes its logits, so workers are dealt whole batches of a fixed list. To
+    score many small sets, pass one `scorer` for all, since setting it up takes a while.
     """
     freshly_evaluating(module)
-    size = samples.batch_size
+    size, device = min(samples.batch_size, len(samples)), workers.device
     starts = range(0, len(samples), size)
     own = starts[workers.rank :: workers.count] if shared else starts
     # Small results that outlive their batch would fragment the heap, by a batch's memory each.
-    outputs = torch.empty(len(own), size, samples.num_classes, device=workers.device)
-    losses = torch.empty(len(own), device=workers.device)
+    outputs = torch.empty(len(own), size, samples.num_classes, dtype=torch.float32, device=device)
+    losses = torch.empty(len(own), dtype=torch.float32, device=device)
     for slot, start in enumerate(own):
         workers.check_alive()
         ((images, labels),) = samples.subset(slice(start, start + size)).batches()
@@ -84,7 +106,8 @@ def evaluate(module: Client, samples: Samples, workers: Workers, shared: bool = 
     probabilities = np.concatenate([part for part, _ in parts.values()])[: len(samples)]
     predictions = module.decide(torch.from_numpy(probabilities)).numpy()
     mean_loss = sum(loss for _, loss in parts.values()) / len(samples)
-    return Evaluation(samples.labels, predictions, probabilities, mean_loss)
+    scorer = scorer or scorer_of(module, samples.num_classes)
+    return Evaluation(samples.labels, predictions, probabilities, mean_loss, scorer)
 
 
 def by_rule(module: Client, evaluation: Evaluation) -> dict[str, Evaluation]:
@@ -103,7 +126,7 @@ def by_rule(module: Client, evaluation: Evaluation) -> dict[str, Evaluation]:
 def mean_scores(scores: list[dict[str, Any]]) -> dict[str, float]:
     """Each score's mean over the clients for which it is defined."""
     means = {}
-    for name in ("loss", *SCORES):
+    for name in dict.fromkeys(["loss", *SCORES, *(n for one in scores for n in score_names(one))]):
         defined = [one[name] for one in scores if np.isfinite(one.get(name, np.nan))]
         means[name] = float(np.mean(defined)) if defined else np.nan
     return means
@@ -113,17 +136,22 @@ def mean_report(reports: list[dict[str, Any]]) -> dict[str, Any]:
     """Of several models on the same images. Their confusion matrices add up."""
     confusion = np.sum([report["confusion_matrix"] for report in reports], axis=0)
     means = mean_scores(reports)
-    return {name: means[name] for name in SCORES} | {
+    return {name: means[name] for name in score_names(means)} | {
         "per_class_recall": per_class_recall(confusion).tolist(),
         "confusion_matrix": confusion.tolist(),
     }
 
 
-def worst_site(by_site: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-    """For each score, the site at which it is worst, among those where it is defined."""
-    worst = {}
-    for name in SCORES:
-        values = {site: own[name] for site, own in by_site.items() if np.isfinite(own[name])}
-        site = (max if name in LOWER_IS_BETTER else min)(values, key=values.__getitem__, default="")
+def worst_site(
+    by_site: dict[str, dict[str, Any]], users: HigherIsBetter | None = None
+) -> dict[str, dict[str, Any]]:
+    """For each score with a direction, the site where it is worst, of those that define it."""
+    worst, scored = {}, next(iter(by_site.values()))
+    directions = {name: name not in LOWER_IS_BETTER for name in SCORES}
+    for name, is_higher_better in {**directions, **(users or {})}.items():
+        if is_higher_better is None or name not in scored:
+            continue
+        values = {s: own[name] for s, own in by_site.items() if np.isfinite(own.get(name, np.nan))}
+        site = (min if is_higher_better else max)(values, key=values.__getitem__, default="")
         worst[name] = {"site": site or None, "value": values.get(site, np.nan)}
     return worst

@@ -7,6 +7,7 @@ option that read a value. It makes the parsers of nested classes from this class
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from contextlib import suppress
+from copy import deepcopy
 from functools import partial, wraps
 from pathlib import PurePath
 from types import MappingProxyType
@@ -14,8 +15,12 @@ from typing import Any
 
 import yaml
 from jsonargparse import ArgumentParser, Namespace, get_loader, set_dumper, set_loader
+from lightning.fabric.loggers import Logger
+from torchmetrics import Metric
 
+from fl_lightning._base.configurable import remember
 from fl_lightning.experiment.by_type import WORD, Takes, read_setting
+from fl_lightning.experiment.logger_config import PlannedLogger, full_logger_path, required_folders
 from fl_lightning.experiment.masks import MASK, unmasked, without_masks
 from fl_lightning.experiment.plain_yaml import as_yaml, load_collection
 from fl_lightning.experiment.scalars import BARE, Bare
@@ -29,7 +34,10 @@ class TextParser(ArgumentParser):
         super().__init__(*args, **kwargs)
 
     def add_class_arguments(self, *args: Any, **kwargs: Any) -> list[str]:
-        return self._wrap_new(super().add_class_arguments(*args, **kwargs))
+        added = self._wrap_new(super().add_class_arguments(*args, **kwargs))
+        if args and isinstance(args[0], type) and issubclass(args[0], Logger):
+            self._let_folder_default(args[0])
+        return added
 
     def add_method_arguments(self, *args: Any, **kwargs: Any) -> list[str]:
         return self._wrap_new(super().add_method_arguments(*args, **kwargs))
@@ -42,6 +50,13 @@ class TextParser(ArgumentParser):
             return super().dump(*args, **kwargs | {"format": "yaml"})
         header = "".join(f"# {line}\n" for line in self.dump_header or [])
         return header + super().dump(*args, **kwargs)
+
+    def _let_folder_default(self, logger: type) -> None:
+        for action in self._actions:
+            if action.dest in required_folders(logger):
+                action.required, action.default = False, ""
+                # Where jsonargparse keeps them depends on its version.
+                getattr(self, "required_args", set()).discard(action.dest)
 
     def _wrap_new(self, added: list[str]) -> list[str]:
         actions: list[Any] = self._actions
@@ -58,22 +73,49 @@ class TextParser(ArgumentParser):
 
 def _by_type(action: Any, method: Callable[..., Any], value: Any, *args: Any, **kwargs: Any) -> Any:
     takes = Takes.setting(action._typehint, action.default)
+    is_logger, is_building = (
+        action.dest == "trainer.logger",
+        method.__name__ == "instantiate_classes",
+    )
+    if is_logger and is_building:
+        return _planned_loggers(_revealed(value))
     if kwargs.get("append"):
         takes = Takes(takes.item().kinds + takes.kinds)
     try:
         read = _read(value, takes)
         # When a class is built, its extra arguments reach it unread.
-        if method.__name__ != "instantiate_classes":
-            read = _with_extras_read(read)
+        if not is_building:
+            read = _with_extras_read(_with_logger_paths(read) if is_logger else read)
     except ValueError as error:
         raise TypeError(f'Parser key "{action.dest}":\n{error}') from error
     if read is None and value is not None:
         return None
+    # jsonargparse builds them in place.
+    entries = _revealed(deepcopy(read)) if is_building and action.dest == "model.metrics" else None
     try:
-        return _revealed(method(read, *args, **kwargs))
+        result = _revealed(method(read, *args, **kwargs))
     except TypeError as error:
         error.args = (without_masks(str(error)),)
         raise
+    for name, entry in entries.items() if isinstance(entries, dict) else ():
+        if isinstance(entry, Namespace) and isinstance(result[name], Metric):
+            # A user's own class may keep an argument under another name.
+            remember(result[name], entry.as_dict().get("init_args", {}))
+    return result
+
+
+def _planned_loggers(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_planned_loggers(item) for item in value]
+    return PlannedLogger(**value.as_dict()) if isinstance(value, Namespace) else value
+
+
+def _with_logger_paths(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_with_logger_paths(item) for item in value]
+    if isinstance(value, dict) and isinstance(value.get("class_path"), str):
+        return value | {"class_path": full_logger_path(value["class_path"])}
+    return full_logger_path(value) if isinstance(value, str) else value
 
 
 def _read(value: Any, takes: Takes) -> Any:

@@ -5,16 +5,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
+from fl_lightning._base.transfer import to_host
 from fl_lightning.data.prepared import PreparedData, TrainingData
 from fl_lightning.data.samples import Samples
 from fl_lightning.evaluation.probe import proof_of
-from fl_lightning.evaluation.scoring import evaluate
+from fl_lightning.evaluation.scoring import evaluate, scorer_of
 from fl_lightning.federation.checkpoints import save_checkpoint
 from fl_lightning.federation.context import StageContext
 from fl_lightning.federation.global_model import weights_sha256
 from fl_lightning.federation.visit import Visit
 from fl_lightning.hooks import Callback
 from fl_lightning.hooks.callback import implementing
+from fl_lightning.models.scorer import Scorer
 from fl_lightning.tracking.folder import RunFolder, personal_checkpoint
 from fl_lightning.tracking.results import write_predictions
 
@@ -52,13 +54,18 @@ class PersonalTest:
     def _test(self) -> tuple[Samples, list[str]]:
         return self.data.samples("test", self.context.workers.device), self.data.sites("test")
 
+    @cached_property
+    def _scorer(self) -> Scorer:
+        return scorer_of(self.context.module, len(self.data.classes))
+
     def __call__(self, visit: Visit) -> dict[str, Any]:
         workers, name = self.context.workers, self.data.layout.client_names[visit.client]
         outcome: dict[str, Any] = {}
         if len(visit.validation):
-            outcome["val"] = evaluate(visit.module, visit.validation, workers, False).scores()
+            validation = evaluate(visit.module, visit.validation, workers, False, self._scorer)
+            outcome["val"] = validation.scores()
         test, sites = self._test
-        evaluation = evaluate(visit.module, test, workers, shared=False)
+        evaluation = evaluate(visit.module, test, workers, False, self._scorer)
         outcome["test"] = {"loss": evaluation.loss} | evaluation.report()
         # The other clients' sites have models of their own.
         others = set(self.header["clients"]) - {name} if self.data.natural else set()
@@ -66,15 +73,17 @@ class PersonalTest:
         if by_site := evaluation.by_site(sites):
             outcome["test_by_site"] = by_site
         if is_personal_only(self.context.stage.callbacks):
-            state = {key: value.cpu() for key, value in visit.module.state_dict().items()}
+            state = to_host(dict(visit.module.state_dict()))
             file = personal_checkpoint(self.folder.path, visit.client)
-            own = {
+            own: dict[str, Any] = {
                 "personal_only": False,
                 "client": name,
                 "round": visit.round,
                 "prediction": visit.module.rule,
                 "state_dict": state,
             }
+            if users := self._scorer.higher_is_better():
+                own["higher_is_better"] = users
             save_checkpoint({**self.header, **own, **proof_of(visit.module, self.header)}, file)
             write_predictions(file.with_suffix(".csv"), evaluation, self.data)
             outcome["weights_sha256"] = weights_sha256(state)

@@ -4,20 +4,27 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from fl_lightning._base.scores import LOWER_IS_BETTER, SCORES
 from fl_lightning.data.prepared import TrainingData
 from fl_lightning.data.splitting import members_by_client
-from fl_lightning.errors import InputError, require, suggestion
-from fl_lightning.evaluation.scores import LOWER_IS_BETTER, SCORES
+from fl_lightning.errors import InputError, listing, require, suggestion
 from fl_lightning.evaluation.scoring import (
     CLIENT_SCORES,
     Evaluation,
+    HigherIsBetter,
     by_rule,
     evaluate,
     mean_scores,
+    scorer_of,
 )
 from fl_lightning.federation.context import StageContext
 from fl_lightning.federation.personal import is_personal_only, map_personal_models
 from fl_lightning.federation.visit import Visit
+from fl_lightning.models.scorer import SHIPPED
+
+GROUPS = ("val", "personal")
+# Well-known metrics that are a letter away from one of ours, and no slip of the pen.
+OTHER_METRICS = ("auc", "auroc", "mape", "mase", "nmae", "rmae", "smape")
 
 OwnScores = Callable[[int, dict[str, float]], dict[str, float]]
 
@@ -27,25 +34,30 @@ def parse_monitor(monitor: str) -> str:
     return monitor if "/" in monitor else f"val/{monitor}"
 
 
-def direction_of(monitor: str, mode: str | None, own_names: Iterable[str] = ()) -> str:
-    """Whether the best round has the least or the greatest `monitor`: min or max."""
-    known: dict[str, str | None] = {
-        f"{group}/{name}": "min" if name in LOWER_IS_BETTER else "max"
-        for group in ("val", "personal")
-        for name in ("loss", *SCORES)
-    }
-    known = dict.fromkeys(map(parse_monitor, own_names)) | known
-    names = [key.removeprefix("val/") for key in known if key.startswith("val/")]
+def require_known(monitor: str, users: Iterable[str], own_names: Iterable[str] = ()) -> None:
+    """`users` are the names of the values of `model.metrics`."""
+    added, own = [*users], [*map(parse_monitor, own_names)]
+    known = [f"{group}/{name}" for group in GROUPS for name in ("loss", *SCORES, *added)] + own
+    names = dict.fromkeys(key.removeprefix("val/") for key in known if key.startswith("val/"))
+    name = monitor.partition("/")[2]
+    meant = [*(f"val/{one}" for one in added), *own] if name.lower() in OTHER_METRICS else known
     require(
         monitor in known,
-        f"monitor {monitor!r} is not val/ or personal/ with one of {', '.join(names)}"
-        f"{suggestion(monitor, known)}",
+        f"monitor {monitor!r} is not val/ or personal/ with one of {listing([*names], 20)}"
+        + (suggestion(monitor, meant) or ". To add a metric, give it in model.metrics"),
     )
+
+
+def direction_of(monitor: str, mode: str | None, users: HigherIsBetter) -> str:
+    """Whether the best round has the least or the greatest `monitor`: min or max."""
+    name = monitor.partition("/")[2]
+    shipped = {one: one not in LOWER_IS_BETTER for one in ("loss", *SCORES)}
+    said = {True: "max", False: "min", None: None}[{**shipped, **users}.get(name)]
     require(
-        None in (mode, known[monitor]) or mode == known[monitor],
-        f"trainer.monitor_mode is {mode}, but the best {monitor} is its {known[monitor]}: unset it",
+        None in (mode, said) or mode == said,
+        f"trainer.monitor_mode is {mode}, but the best {monitor} is its {said}: leave that unset",
     )
-    if found := known[monitor] or mode or ("min" if "loss" in monitor else None):
+    if found := said or mode or ("min" if "loss" in name and name not in users else None):
         return found
     raise InputError(
         f"{monitor} does not say whether higher is better: set trainer.monitor_mode to min or max"
@@ -58,6 +70,7 @@ class Selection:
     def __init__(self) -> None:
         self.best_round = 0
         self.best_value: float | None = None
+        self.higher_is_better: dict[str, bool | None] = {}
 
     def validate(self, round: int) -> dict[str, float]:
         self.best_round = round
@@ -95,7 +108,15 @@ class ValidationSelection(Selection):
         self._context, self._data, self._monitor = context, data, monitor
         owners = data.validation_owners
         self._rows = members_by_client(owners, int(owners.max(initial=0)) + 1)
-        self.mode, self._own = direction_of(monitor, mode, own_names), own
+        self._scorer = scorer_of(context.module, data.validation.num_classes)
+        users, own_keys = self._scorer.higher_is_better(), [*map(parse_monitor, own_names)]
+        twice = [name for name in users if f"val/{name}" in own_keys]
+        require(not twice, f"model.metrics and validation_step both give {listing(twice)}")
+        require_known(monitor, users, own_keys)
+        self.mode, self._own = direction_of(monitor, mode, users), own
+        self.higher_is_better = users
+        if (name := monitor.partition("/")[2]) not in ("loss", *SCORES):
+            self.higher_is_better[name] = self.mode == "max"
         self._sign = 1 if self.mode == "min" else -1
 
     def validate(self, round: int) -> dict[str, float]:
@@ -114,7 +135,8 @@ class ValidationSelection(Selection):
         return metrics
 
     def state_dict(self) -> dict[str, Any]:
-        return {"prediction": self._context.module.rule}
+        users = {"higher_is_better": self.higher_is_better} if self.higher_is_better else {}
+        return {"prediction": self._context.module.rule, **users}
 
     def load_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         self._context.module.rule = checkpoint.get("prediction", "mode")
@@ -129,7 +151,9 @@ class ValidationSelection(Selection):
         personal_only = is_personal_only(context.stage.callbacks)
         candidates: dict[str, dict[str, float]] = {}
         if not personal_only:
-            evaluation = evaluate(context.module, self._data.validation, context.workers)
+            evaluation = evaluate(
+                context.module, self._data.validation, context.workers, scorer=self._scorer
+            )
             for rule, decided in by_rule(context.module, evaluation).items():
                 candidates[rule] = self._global_scores(decided)
         if personal_only or self._monitor.startswith("personal/"):
@@ -142,7 +166,8 @@ class ValidationSelection(Selection):
     def _own_scores(self, visit: Visit) -> dict[str, dict[str, float]]:
         if not len(visit.validation):
             return {}
-        evaluation = evaluate(visit.module, visit.validation, self._context.workers, shared=False)
+        workers = self._context.workers
+        evaluation = evaluate(visit.module, visit.validation, workers, False, self._scorer)
         return {rule: one.scores() for rule, one in by_rule(visit.module, evaluation).items()}
 
     def _global_scores(self, evaluation: Evaluation) -> dict[str, float]:
@@ -150,8 +175,9 @@ class ValidationSelection(Selection):
         for client, rows in enumerate(self._rows):
             if len(rows):
                 confusion = evaluation.confusion(rows)
+                # A Metric's bookkeeping would take many times as long as its formula.
                 for name in CLIENT_SCORES:
-                    metrics[f"client/{client}/val/{name}"] = SCORES[name](confusion)
+                    metrics[f"client/{client}/val/{name}"] = SHIPPED[name].formula(confusion)
         return metrics
 
 

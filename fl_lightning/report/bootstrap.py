@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from fl_lightning.evaluation.scores import SCORES, auoc_of_many
+from fl_lightning._base.scores import SCORES, auoc_of_many
 from fl_lightning.report.records import Record
 from fl_lightning.report.statistics import LEVEL
 from fl_lightning.tracking.tables import inert

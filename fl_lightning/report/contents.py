@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from fl_lightning.evaluation.scores import NEED_ORDER, SCORES
+from fl_lightning._base.scores import NEED_ORDER, SCORES
 from fl_lightning.report import score_tables
 from fl_lightning.report.averages import averages_table, axes_of_folds
 from fl_lightning.report.bootstrap import Bootstrap

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from fl_lightning.evaluation.scores import LOWER_IS_BETTER
+from fl_lightning._base.scores import LOWER_IS_BETTER
 from fl_lightning.study.report_settings import WORST_SITE
 
 METRIC_TITLES = {

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
+from fl_lightning._base.scores import SCORES
 from fl_lightning.errors import require, suggestion
-from fl_lightning.evaluation.scores import SCORES
 from fl_lightning.study.file import as_list, as_text
 from fl_lightning.study.grid import Axes, Labels, known_labels
 

@@ -2,16 +2,16 @@
 
 import hashlib
 import io
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fl_lightning._base.console import say
+from fl_lightning._base.scores import score_names
 from fl_lightning._base.spelling import in_natural_order
 from fl_lightning.data.prepared import PreparedData
-from fl_lightning.evaluation.scores import SCORES
 from fl_lightning.evaluation.scoring import Evaluation, mean_report, mean_scores, worst_site
 from fl_lightning.runtime.hardware import versions
 from fl_lightning.tracking.figures import plot_confusion, plot_curves, plot_partition
@@ -42,6 +42,7 @@ class Outcome:
     precision: str
     kernels: dict[str, Any]
     workers: int
+    higher_is_better: dict[str, bool | None] = field(default_factory=dict)
 
 
 def publish(
@@ -54,7 +55,7 @@ def publish(
     confusion = np.array(results["test"]["confusion_matrix"])
     plot_confusion(folder.path / "confusion.png", confusion, data.classes)
     if wandb_run and wandb_run.enabled:
-        wandb_run.summarise(_summary(results), _plots(data, folder), outcome.rounds)
+        wandb_run.summarise(summary_of(results), _plots(data, folder), outcome.rounds)
     # Last, because it marks the run as complete.
     folder.write_results(results)
     announce(results, folder)
@@ -92,6 +93,8 @@ def _results(outcome: Outcome, data: PreparedData) -> dict[str, Any]:
         "val": {key[4:]: value for key, value in best_row.items() if key.startswith("val/")},
         "global_model": outcome.test is not None,
     }
+    if outcome.higher_is_better:
+        results["higher_is_better"] = outcome.higher_is_better
     personal = outcome.personal
     if outcome.test:
         results["test"], by_site = outcome.test.report(), outcome.test.by_site(data.sites("test"))
@@ -101,7 +104,10 @@ def _results(outcome: Outcome, data: PreparedData) -> dict[str, Any]:
         hashes = " ".join(own["weights_sha256"] for own in personal.values())
         results["weights_sha256"] = hashlib.sha256(hashes.encode()).hexdigest()
     if by_site:
-        results |= {"test_by_site": by_site, "test_worst_site": worst_site(by_site)}
+        results |= {
+            "test_by_site": by_site,
+            "test_worst_site": worst_site(by_site, outcome.higher_is_better),
+        }
     if personal:
         results["personal"] = {
             split: mean_scores([scores[split] for scores in personal.values() if split in scores])
@@ -145,7 +151,8 @@ def write_predictions(file: Path, test: Evaluation, data: PreparedData) -> None:
     write_csv(file, table)
 
 
-def _summary(results: dict[str, Any]) -> dict[str, Any]:
+def summary_of(results: dict[str, Any]) -> dict[str, Any]:
+    """The final scores, under the keys that W&B and other loggers get."""
     groups = {"test": results["test"], "best/val": results["val"]}
     if "personal" in results:
         groups["test/personal"] = results["personal"]["test"]
@@ -154,7 +161,7 @@ def _summary(results: dict[str, Any]) -> dict[str, Any]:
     summary = {key: results[key] for key in ("rounds", "best_round", "weights_sha256")}
     summary |= {f"total/{key}": value for key, value in results["totals"].items()}
     for prefix, scores in groups.items():
-        summary |= {f"{prefix}/{name}": scores[name] for name in SCORES if name in scores}
+        summary |= {f"{prefix}/{name}": scores[name] for name in score_names(scores)}
     recalls = enumerate(results["test"]["per_class_recall"])
     return summary | {f"test/recall/{label}": recall for label, recall in recalls}
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from fl_lightning._base.files import write_text
-from fl_lightning.evaluation.scores import NEED_ORDER, SCORES
+from fl_lightning._base.scores import NEED_ORDER, score_names
 
 if TYPE_CHECKING:
     from fl_lightning.evaluation.scoring import Evaluation
@@ -68,23 +68,22 @@ def aligned(rows: Sequence[Sequence[object]], left: int = 0) -> str:
 
 
 def score_lines(report: Mapping[str, Any], ordered: bool) -> str:
-    lines = [f"  {name:<19}{number(report[name])}" for name in _meaningful(ordered)]
+    shown = {name: number(report[name]) for name in _meaningful(report, ordered)}
     if "per_class_recall" in report:
-        lines.append(
-            f"  {'per_class_recall':<19}{' '.join(map(number, report['per_class_recall']))}"
-        )
-    return "\n".join(lines)
+        shown["per_class_recall"] = " ".join(map(number, report["per_class_recall"]))
+    width = max(17, *map(len, shown))
+    return "\n".join(f"  {name:<{width}}  {text}" for name, text in shown.items())
 
 
 def site_lines(by_site: Mapping[str, Any], worst: Mapping[str, Any], ordered: bool) -> str:
-    names = _meaningful(ordered)
-    rows = [[site, *(number(own[name]) for name in names)] for site, own in by_site.items()]
-    last = ["Worst site", *(number(worst[name]["value"]) for name in names)]
+    names = _meaningful(next(iter(by_site.values())), ordered)
+    rows = [[site, *(number(own.get(name)) for name in names)] for site, own in by_site.items()]
+    last = ["Worst site", *(number(worst.get(name, {}).get("value")) for name in names)]
     return aligned([["Site", *names], *rows * (len(rows) <= MAX_SITES_SHOWN), last], left=1)
 
 
-def _meaningful(ordered: bool) -> list[str]:
-    return [name for name in SCORES if ordered or name not in NEED_ORDER]
+def _meaningful(report: Mapping[str, Any], ordered: bool) -> list[str]:
+    return [name for name in score_names(report) if ordered or name not in NEED_ORDER]
 
 
 def number(value: float | None) -> str:

@@ -93,6 +93,9 @@ def without_paths(value: Any, key: str = "") -> Any:
     """A config with everything hidden that could name a file or a folder."""
     if key == "class_path":
         return value
+    # The entries of Datasets are by site, and their arguments may list patients.
+    if key in ("train", "val", "test") and isinstance(value, Mapping):
+        return "(hidden)"
     if isinstance(value, Mapping):
         return {
             f"(hidden {at})" if PATH_VALUE.search(str(name)) else name: without_paths(
@@ -110,12 +113,23 @@ def without_paths(value: Any, key: str = "") -> Any:
     return "(hidden)" if PATH_KEY.search(key) or PATH_VALUE.search(value) else value
 
 
+def shared_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """As W&B and other loggers get it. A logger's settings may hold a key."""
+    trainer = {key: one for key, one in config.get("trainer", {}).items() if key != "logger"}
+    return without_paths({**config, "trainer": trainer} if trainer else config)
+
+
+def is_sent(key: str, max_clients: int) -> bool:
+    client = re.match(r"client/(\d+)/", key)
+    return not client or int(client[1]) < max_clients
+
+
 class WandBRun:
     """Sends each committed row, and first those that W&B still lacks."""
 
     def __init__(self, settings: WandB, folder: Path, run_id: str, config: Mapping[str, Any]):
         self._settings, self._folder, self._id = settings, folder, run_id
-        self._config = without_paths(config)
+        self._config = shared_config(config)
         self._variables = {
             "WANDB_INIT_TIMEOUT": str(START_SECONDS),
             "WANDB_FINISH_TIMEOUT": str(FINISH_SECONDS),
@@ -268,8 +282,7 @@ class WandBRun:
         self._sent[stage] = row["round"]
 
     def _wanted(self, key: str, value: Any) -> bool:
-        client = re.match(r"client/(\d+)/", key)
-        return value is not None and (not client or int(client[1]) < self._settings.max_clients)
+        return value is not None and is_sent(key, self._settings.max_clients)
 
     def _flushed(self) -> dict[str, int]:
         """By stage, the last round in a record that was closed in good order."""

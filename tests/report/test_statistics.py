@@ -10,7 +10,7 @@ from hypothesis.extra.numpy import arrays
 from scipy import stats
 from studies import FOLDER, MadeUp, report, report_table
 
-from fl_lightning.evaluation.scores import auoc, auoc_of_many
+from fl_lightning._base.scores import auoc, auoc_of_many
 from fl_lightning.report.bootstrap import Bootstrap
 from fl_lightning.report.records import read_records
 from fl_lightning.report.statistics import Paired, holm
