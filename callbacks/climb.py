@@ -85,6 +85,11 @@ class CLIMB(Callback):
     def setup(self, setup: Setup) -> None:
         require(len(setup.clients) > 1, "CLIMB compares clients, and this run has only one")
         self._duals = dict.fromkeys(setup.clients, 0.0)
+        if self.period > setup.rounds:
+            setup.note(
+                f"CLIMB first sets its duals in round {self.period}, but the run ends after "
+                f"{setup.rounds}: until then all clients count equally"
+            )
 
     def weigh(self, round: Round, weights: dict[int, float]) -> dict[int, float]:
         mean = sum(self._duals.values()) / len(self._duals)

@@ -90,6 +90,13 @@ class CUCB(Callback):
 
     def setup(self, setup: Setup) -> None:
         require(len(setup.clients) > 1, "CUCB chooses among clients, and this run has only one")
+        # OWN_CLASS_MIX would also rule out the methods for label skew, which CUCB runs beside.
+        require(
+            all(client.train.sampling != "balanced" for client in setup.clients.values())
+            and not isinstance(getattr(setup.module, "class_weights", None), str | list),
+            "CUCB reads a client's class shares from its trained model, and balanced sampling or "
+            "class weights hide them: unset data.sampling and model.class_weights",
+        )
         labels, rng = setup.validation.labels, setup.rng("auxiliary set")
         # A class that validation lacks cannot be estimated, and is left out of the mix.
         self._classes = np.unique(labels)

@@ -39,6 +39,10 @@ class FedBABU(Callback):
 
     def setup(self, setup: Setup) -> None:
         require(
+            setup.module.num_features,
+            "FedBABU needs a head, so the module's forward must end in an nn.Linear",
+        )
+        require(
             any(name.startswith("backbone.") for name in own_parameters(setup.module)),
             "FedBABU federates the backbone alone, and this one has nothing to train",
         )

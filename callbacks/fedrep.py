@@ -54,11 +54,26 @@ class FedRep(Callback):
 
     def setup(self, setup: Setup) -> None:
         require(
-            any(name.startswith("backbone.") for name in own_parameters(setup.module)),
+            setup.module.num_features,
+            "FedRep needs a head, so the module's forward must end in an nn.Linear",
+        )
+        trainable = own_parameters(setup.module)
+        require(
+            any(name.startswith("backbone.") for name in trainable),
             "FedRep federates the backbone alone, and this one has nothing to train",
+        )
+        require(
+            any(name.startswith("head.") for name in trainable),
+            "FedRep trains a head for each client, and this one has nothing to train",
         )
         # The server averages buffers whatever the updates say, and no client may see the head's.
         self._initial = deepcopy(setup.module.head.state_dict())
+        frozen = setup.module.frozen_state()
+        self._head_bytes = sum(
+            getattr(value, "nbytes", 0)
+            for name, value in self._initial.items()
+            if f"head.{name}" not in frozen
+        )
 
     def on_client_start(self, local: Local) -> None:
         self.personalize(local)
@@ -71,7 +86,7 @@ class FedRep(Callback):
             local.update.pop(f"head.{name}", None)
 
     def on_round_end(self, round: Round) -> None:
-        heads = len(round.weights) * sum(tensor.nbytes for tensor in self._initial.values())
+        heads = len(round.weights) * self._head_bytes
         round.count_bytes(up=-heads, down=-heads)
 
     def personalize(self, local: Local) -> None:

@@ -69,15 +69,21 @@ class FedSoup(Callback):
     def setup(self, setup: Setup) -> None:
         require(len(setup.validation), "FedSoup needs validation images: set data.val_fraction")
         self.warmup_rounds = self.start or int(START_SHARE * setup.rounds) + 1
+        if self.warmup_rounds > setup.rounds:
+            setup.note(
+                f"FedSoup starts in round {self.start}, but the run ends after {setup.rounds}: "
+                "until then it is FedAvg"
+            )
 
     def on_client_end(self, local: Local) -> None:
         if local.round < self.warmup_rounds:
             return
         module, latest = local.module, local.global_weights
+        frozen = module.frozen_state()
         trained = {
             name: tensor.clone()
             for name, tensor in module.state_dict().items()
-            if name in latest and tensor.is_floating_point()
+            if name in latest and name not in frozen and tensor.is_floating_point()
         }
         state = local.load_state(self) or {"soup": {}, "count": 0}
         soup, count = state["soup"] or trained, state["count"]

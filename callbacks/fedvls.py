@@ -78,7 +78,10 @@ class FedVLS(LogitAdjustment):
             "FedVLS cannot train OrdinalEncoding: it distils and suppresses the logits of single "
             "classes, and that head has logits for thresholds only. Use LogitAdjustment",
         )
-        self._global = deepcopy(setup.module).eval().requires_grad_(False)
+        self._shared = setup.module.frozen_state()
+        # The copy holds the model's own frozen tensors.
+        memo = {id(tensor): tensor for tensor in self._shared.values()}
+        self._global = deepcopy(setup.module, memo).eval().requires_grad_(False)
         self._loaded_round = 0
 
     def on_client_start(self, local: Local) -> None:
@@ -89,7 +92,9 @@ class FedVLS(LogitAdjustment):
         # A softmax over one class is the same for all models.
         self._distils = len(self._absent) > 1
         if self._distils and self._loaded_round != local.round:
-            self._global.load_state_dict(local.global_weights, strict=False)
+            latest = local.global_weights
+            trained = {name: latest[name] for name in latest if name not in self._shared}
+            self._global.load_state_dict(trained, strict=False)
             self._loaded_round = local.round
 
     def penalty(self, local: Local, step: Step) -> Tensor:

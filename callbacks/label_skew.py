@@ -29,8 +29,10 @@ class _LabelSkewMethod(Callback):
     def setup(self, setup: Setup) -> None:
         self._head, self._device = setup.module.head.eval(), setup.device
         self._by_threshold = isinstance(self._head, OrdinalEncoding)
+        # Without a head layer, the module's own logits pass through.
+        width = setup.module.num_features or setup.num_classes
         with torch.no_grad():
-            logits = self._head(torch.zeros(2, setup.module.num_features, device=setup.device))
+            logits = self._head(torch.zeros(2, width, device=setup.device))
         require(
             self._by_threshold or logits.shape[1] == setup.num_classes,
             f"{type(self).__name__} needs a logit for each of the {setup.num_classes} classes, "

@@ -31,13 +31,17 @@ class LocalOnly(Callback):
 
     def setup(self, setup: Setup) -> None:
         # The server averages buffers whatever the updates say, and no client may see that.
-        self._initial = {name: buffer.clone() for name, buffer in setup.module.named_buffers()}
+        frozen, buffers = setup.module.frozen_state(), setup.module.named_buffers()
+        self._initial = {name: buffer.clone() for name, buffer in buffers if name not in frozen}
 
     def on_client_start(self, local: Local) -> None:
         self.personalize(local)
 
     def on_client_end(self, local: Local) -> None:
-        local.save_state(self, local.module.state_dict())
+        state = local.module.state_dict()
+        for name in local.module.frozen_state():
+            del state[name]
+        local.save_state(self, state)
         local.update.clear()
 
     def on_round_end(self, round: Round) -> None:

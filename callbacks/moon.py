@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fl_lightning.errors import require_at_least, require_positive
+from fl_lightning.errors import require, require_at_least, require_positive
 from fl_lightning.hooks import (
     Assumption,
     Callback,
@@ -13,6 +13,7 @@ from fl_lightning.hooks import (
     Setup,
     Step,
     Tensors,
+    own_parameters,
 )
 
 PROJECTION = "moon_projection"
@@ -82,18 +83,24 @@ class MOON(Callback):
 
     def setup(self, setup: Setup) -> None:
         width = setup.module.num_features
+        require(width, "MOON contrasts features, so the module's forward must end in an nn.Linear")
+        if not any(name.startswith("backbone.") for name in own_parameters(setup.module)):
+            setup.note("MOON acts on the backbone, and this one is frozen: the run is FedAvg")
         self._projection = setup.add_module(
             PROJECTION,
             lambda: nn.Sequential(nn.Linear(width, width), nn.Linear(width, self.projection_size)),
         )
+        self._shared = setup.module.frozen_state()
+        # The copies hold the model's own frozen tensors.
+        memo = {id(tensor): tensor for tensor in self._shared.values()}
         self._global, self._previous = (
-            deepcopy(setup.module).eval().requires_grad_(False) for _ in range(2)
+            deepcopy(setup.module, dict(memo)).eval().requires_grad_(False) for _ in range(2)
         )
         self._loaded_round = 0
 
     def on_client_start(self, local: Local) -> None:
         if self._loaded_round != local.round:
-            self._global.load_state_dict(_representation(local.global_weights), strict=False)
+            self._global.load_state_dict(self._representation(local.global_weights), strict=False)
             self._loaded_round = local.round
         self._frozen = [self._global]
         if previous := local.load_state(self):
@@ -113,10 +120,13 @@ class MOON(Callback):
         return self.mu * loss
 
     def on_client_end(self, local: Local) -> None:
-        local.save_state(self, _representation(local.module.state_dict()))
+        local.save_state(self, self._representation(local.module.state_dict()))
 
-
-def _representation(weights: Mapping[str, Tensor]) -> Tensors:
-    """The tensors that z depends on."""
-    parts = ("backbone.", f"additions.{PROJECTION}.")
-    return {name: tensor for name, tensor in weights.items() if name.startswith(parts)}
+    def _representation(self, weights: Mapping[str, Tensor]) -> Tensors:
+        """The tensors that z depends on, and that are not frozen."""
+        parts = ("backbone.", f"additions.{PROJECTION}.")
+        return {
+            name: tensor
+            for name, tensor in weights.items()
+            if name.startswith(parts) and name not in self._shared
+        }

@@ -225,11 +225,20 @@ class OrdinalPrior(LogitAdjustment):
     def _require_refittable(self, setup: Setup) -> None:
         head, width = setup.module.head, setup.module.num_features
         require(
+            width,
+            "OrdinalPrior fits the head, so the module's forward must end in an nn.Linear: "
+            "add one, or set refit=false",
+        )
+        require(
             type(head).forward is Head.forward
             and isinstance(head.linear, nn.Linear)
             and head.linear.out_features == setup.num_classes,
             f"OrdinalPrior fits a linear layer with a logit for each class, which "
             f"{type(head).__name__} is not: choose another model.head, or set refit=false",
+        )
+        require(
+            not any(name.startswith("head.") for name in setup.module.frozen_state()),
+            "OrdinalPrior fits the head, and this one is frozen: let it train, or set refit=false",
         )
         require(
             width <= MOST_FEATURES,

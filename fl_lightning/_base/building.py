@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 from functools import wraps
 from typing import Any
 
+import torch
 from torch import nn
 
 from fl_lightning._base.configurable import Configurable
@@ -14,6 +15,8 @@ from fl_lightning._base.seeding import generators_kept
 from fl_lightning.errors import require
 
 BUILDERS = ("build", "load_pretrained")
+# On a layer that a model's `build` has put into a module of the user's.
+REPLACES = "_replaces"
 
 _under_construction: list[nn.Module] = []
 
@@ -29,6 +32,9 @@ class Buildable(Configurable, nn.Module):
             if name in vars(cls):
                 setattr(cls, name, _noting(vars(cls)[name]))
 
+    def _finish_build(self) -> None:
+        """Runs once the `build` of the last subclass has returned, so that all layers are there."""
+
 
 def as_built(module: object) -> set[str]:
     """The names of what the next `build` would replace without loss."""
@@ -41,7 +47,20 @@ def as_built(module: object) -> set[str]:
 
 
 def made_by_build(module: object) -> set[str]:
-    return set(_notes(module))
+    layers = module._modules.items() if isinstance(module, nn.Module) else ()
+    return {*_notes(module), *(name for name, one in layers if hasattr(one, REPLACES))}
+
+
+def built_members(model: nn.Module, unchanged: bool = False) -> set[int]:
+    """The ids of the layers and parameters that come from `build`, or only of `unchanged` ones."""
+    found: set[int] = set()
+    for part in _parts(model):
+        now = members(part)
+        for name in as_built(part) if unchanged else _notes(part).keys() & now.keys():
+            one = now[name]
+            inner = (*one.modules(), *one.parameters()) if isinstance(one, nn.Module) else (one,)
+            found.update(map(id, inner))
+    return found
 
 
 @contextmanager
@@ -63,7 +82,7 @@ def edits_kept(model: nn.Module) -> Iterator[None]:
     edits = [
         (part, name, members(part)[name], _notes(part)[name])
         for part in _parts(model)
-        for name in (made_by_build(part) - as_built(part)) & members(part).keys()
+        for name in (_notes(part).keys() - as_built(part)) & members(part).keys()
     ]
     yield
     for part, name, value, note in edits:
@@ -86,6 +105,17 @@ def _notes(module: object) -> dict[str, tuple[str, tuple[str, ...]]]:
     return vars(module).get(BUILT, {})
 
 
+@contextmanager
+def _in_float32() -> Iterator[None]:
+    """Layers train in float32, and under another default a seed would draw other weights."""
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(default)
+
+
 def _noting(build: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(build)
     def noted(module: Buildable, *args: Any, **kwargs: Any) -> Any:
@@ -94,17 +124,18 @@ def _noting(build: Callable[..., Any]) -> Callable[..., Any]:
         before = members(module)
         _under_construction.append(module)
         try:
-            with generators_kept() if module._seeds_itself else nullcontext():
+            with generators_kept() if module._seeds_itself else nullcontext(), _in_float32():
                 result = build(module, *args, **kwargs)
+                module._finish_build()
         finally:
             _under_construction.remove(module)
         made = {name for name, value in members(module).items() if before.get(name) is not value}
-        vars(module)[BUILT] = dict.fromkeys(made | made_by_build(module), ("", ()))
+        vars(module)[BUILT] = dict.fromkeys(made | _notes(module).keys(), ("", ()))
         # A model's build goes on to try its parts, which may change them, and notes them then.
         is_a_part = any(module in _parts(whole) for whole in _under_construction)
         for part in [] if is_a_part else _parts(module):
             now = members(part)
-            prints = {name: fingerprint(now[name]) for name in made_by_build(part) & now.keys()}
+            prints = {name: fingerprint(now[name]) for name in _notes(part).keys() & now.keys()}
             vars(part)[BUILT] = {name: (p.structure, (p.whole,)) for name, p in prints.items()}
         return result
 

@@ -14,6 +14,11 @@ from fl_lightning.experiment.settings import Config, experiment_settings
 
 # The images have a hash of their own.
 SECTIONS = ("model.", "trainer.callbacks.", "data.augmentation.")
+# What is read in a folder that one of these settings names.
+IN_FOLDERS = {
+    "model.init_from": ("best.ckpt",),
+    "model.backbone.name": ("*config.json", "*.safetensors", "*.bin", "*.pth"),
+}
 
 
 def hash_named_files(config: Config) -> dict[str, str]:
@@ -22,11 +27,12 @@ def hash_named_files(config: Config) -> dict[str, str]:
         for where, text in _texts(key, value) if key.startswith(SECTIONS) else ():
             # Most text names no file, and some could not.
             with suppress(OSError, ValueError):
-                file = native(text)
-                if file.is_file() and not _is_a_log(file):
-                    stat = file.stat()
-                    version = stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
-                    found[f"the file in {where}"] = _hash(file.absolute(), version)
+                path = native(text)
+                if path.is_file() and not _is_a_log(path):
+                    found[f"the file in {where}"] = _hash(path)
+                for pattern in IN_FOLDERS.get(key, ()):
+                    for file in sorted(path.glob(pattern)):
+                        found[f"the file {file.name} in {where}"] = _hash(file)
     return found
 
 
@@ -46,6 +52,13 @@ def _texts(key: str, value: Any) -> Iterator[tuple[str, str]]:
             yield from _texts(f"{key}[{part}]", item)
 
 
+def _hash(file: Path) -> str:
+    stat = file.stat()
+    return _hash_once(
+        file.absolute(), (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    )
+
+
 @cache
-def _hash(file: Path, version: object) -> str:
+def _hash_once(file: Path, version: object) -> str:
     return file_hash(file)

@@ -23,12 +23,14 @@ from fl_lightning._base.hashing import text_hash
 from fl_lightning._base.members import is_shipped, members
 from fl_lightning.client import OPTIONS, Client, settings_of
 from fl_lightning.experiment.settings import VARIABLE, WEIGHTS
+from fl_lightning.models.network import brings_normalisation
 
 # These follow from the settings, or are a run's own state.
 NOT_OF_A_CLIENT = {
     *members(LightningModule()).keys(),
     *("optimizer", "additions", "num_features", "_channels", "_validated_rule"),
     *("_options", "lr_scheduler", "_class_weights"),
+    *("_channels_last", "_kept_in_eval", "_sets_frozen_apart"),
     "_load_state_dict_post_hooks",
 }
 
@@ -55,7 +57,9 @@ class Inventory:
         ):
             self._add_object(path, part)
             return
-        if not isinstance(part, Client):
+        if isinstance(part, Client):
+            self._add_modes(path, part)
+        else:
             self.settle(path, part)
         self.code.append(type(part))
         arguments, changed = arguments_of(part), changed_since_construction(part)
@@ -90,10 +94,17 @@ class Inventory:
         self.assigned += [f"{path}.{name}" for name in reassigned(part)]
         apply_reassigned(part)
 
+    def _add_modes(self, path: str, model: Client) -> None:
+        # What the settings did in an earlier build is in the config, and is no part of the layers.
+        model._take_back_settings()
+        kept = set(model._users_modes())
+        if names := [name for name, layer in model.named_modules() if layer in kept]:
+            self.objects[f"what stays in eval mode of {path}"] = text_hash(" ".join(names))
+
     def _add_object(self, path: str, value: object) -> None:
         found = fingerprint(value)
         self.code += found.code
-        # The engine sets the modes of the model alone.
+        # The engine sets the modes of the model alone, but for those that `_add_modes` covers.
         modes = "" if path.startswith("model") else found.modes
         if not isinstance(value, nn.Module | nn.Parameter):
             self.objects[path] = text_hash(found.whole + modes)
@@ -113,6 +124,8 @@ def _is_built(path: str) -> bool:
 def _implied_by_settings(model: Client) -> set[str]:
     plain = Client(nn.Identity(), mean=model.mean, std=model.std)
     buffers = ("pixel_mean", "pixel_std")
+    if brings_normalisation(model.backbone):
+        return NOT_OF_A_CLIENT | set(buffers)
     return NOT_OF_A_CLIENT | {
         name for name in buffers if getattr(model, name).tolist() == getattr(plain, name).tolist()
     }

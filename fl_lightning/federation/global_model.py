@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fl_lightning.errors import InputError, require
+from fl_lightning.federation.frozen import Frozen, Update
 from fl_lightning.hooks import Tensors
 from fl_lightning.models.network import OWN_PARTS
 
@@ -15,43 +16,53 @@ from fl_lightning.models.network import OWN_PARTS
 class GlobalModel:
     """Parameters lie in one flat tensor, laid out as in the module, so that arithmetic is one op.
 
+    What is frozen stays in the module alone.
+
     Attributes:
         parameters: Views of the flat tensor, by name.
         buffers: The module's persistent buffers, by name.
+        named: Both of these, and the frozen tensors too.
+        nbytes: What it takes to send the model.
     """
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self._live: Tensors = dict(module.named_parameters())
-        self._trainable = [tensor.requires_grad for tensor in self._live.values()]
-        require(any(self._trainable), f"{type(module).__name__} has no parameter to train")
-        device = next(iter(self._live.values())).device
-        self.flat = torch.empty(sum(t.numel() for t in self._live.values()), device=device)
-        self.parameters = self.unflatten(self.flat)
+        self._frozen = Frozen(module)
+        frozen, parameters = self._frozen.tensors, dict(module.named_parameters())
+        self._all = [(name, one, one.requires_grad) for name, one in parameters.items()]
+        self._live: Tensors = {name: one for name, one in parameters.items() if name not in frozen}
+        learns = any(one.requires_grad for one in parameters.values())
+        require(learns, f"{type(module).__name__} has no parameter to train")
+        size, device = sum(map(Tensor.numel, self._live.values())), self._all[0][1].device
+        self.flat = torch.empty(size, dtype=torch.float32, device=device)
+        self.parameters = self._views(self.flat)
         persistent = module.state_dict().keys()
-        self.buffers = {
-            name: buffer.clone() for name, buffer in module.named_buffers() if name in persistent
-        }
+        buffers = {name: one for name, one in module.named_buffers() if name in persistent}
+        self.buffers = {name: one.clone() for name, one in buffers.items() if name not in frozen}
         # Layers may replace a buffer instead of changing it, so it is looked up each time.
         self._buffer_homes = [
             (module.get_submodule(parent), attribute)
             for parent, _, attribute in (name.rpartition(".") for name in self.buffers)
         ]
-        self.named = self.parameters | self.buffers
-        self.nbytes = sum(tensor.nbytes for tensor in self.named.values())
+        self._sent = self.parameters | self.buffers
+        self.named = {name: one.detach() for name, one in (parameters | buffers).items()}
+        self.named |= self._sent
+        self.nbytes = sum(tensor.nbytes for tensor in self._sent.values())
         self.take_from_module()
 
     def take_from_module(self) -> None:
-        self._copy(list(self.named.values()), self._module_tensors())
+        self._copy(list(self._sent.values()), self._module_tensors())
+        self._frozen.accept()
 
     def reset_module(self) -> None:
         """Leave nothing in the module of the client that had it before."""
-        self._copy(self._module_tensors(), list(self.named.values()))
+        self._frozen.check(thoroughly=False)
+        self._copy(self._module_tensors(), list(self._sent.values()))
         self.freeze(())
 
     def freeze(self, prefixes: tuple[str, ...]) -> bool:
         """Clear gradients and freeze these parameters alone. Says whether any is left to train."""
-        for (name, tensor), trainable in zip(self._live.items(), self._trainable, strict=True):
+        for name, tensor, trainable in self._all:
             tensor.grad = None
             tensor.requires_grad_(trainable and not name.startswith(prefixes))
         return any(tensor.requires_grad for tensor in self._live.values())
@@ -59,7 +70,7 @@ class GlobalModel:
     @torch.no_grad()
     def parameter_change(self) -> Tensor:
         change = torch.empty_like(self.flat)
-        torch._foreach_copy_(list(self.unflatten(change).values()), list(self._live.values()))
+        torch._foreach_copy_(list(self._views(change).values()), list(self._live.values()))
         return change.sub_(self.flat)
 
     def buffer_change(self) -> Tensor:
@@ -69,6 +80,7 @@ class GlobalModel:
         return torch.where(now == before, 0, now - before)
 
     def apply(self, parameter_change: Tensor, buffer_change: Tensor) -> None:
+        self._frozen.check(thoroughly=True)
         self.flat += parameter_change
         sizes = [buffer.numel() for buffer in self.buffers.values()]
         for buffer, change in zip(self.buffers.values(), buffer_change.split(sizes), strict=True):
@@ -80,10 +92,16 @@ class GlobalModel:
     def replace(self, parameters: Mapping[str, Tensor]) -> None:
         self._require_known(parameters)
         for name, tensor in parameters.items():
-            self.parameters[name].copy_(tensor)
+            self.named[name].copy_(tensor)
+        if parameters.keys() & self._frozen.tensors.keys():
+            self._frozen.accept()
         self.reset_module()
 
     def unflatten(self, flat: Tensor) -> Tensors:
+        views, frozen = self._views(flat), self._frozen.tensors
+        return Update(views, frozen) if frozen else views
+
+    def _views(self, flat: Tensor) -> Tensors:
         parts = flat.split([tensor.numel() for tensor in self._live.values()])
         return {
             name: part.as_strided(tensor.shape, tensor.stride())
@@ -94,14 +112,15 @@ class GlobalModel:
     def flatten(self, tensors: Mapping[str, Tensor]) -> Tensor:
         """The reverse of `unflatten`. A parameter that is left out counts as zero."""
         flat = torch.zeros_like(self.flat)
-        views = self.unflatten(flat)
+        views = self._views(flat)
         self._require_known(tensors)
-        for name, tensor in tensors.items():
+        for name, tensor in self._frozen.left_out_of(tensors).items():
             views[name].copy_(tensor)
         return flat
 
     def _require_known(self, tensors: Mapping[str, Tensor]) -> None:
-        unknown = [name for name in tensors if name not in self._live]
+        known = {name for name, _, _ in self._all}
+        unknown = [name for name in tensors if name not in known]
         require(not unknown, f"an update names {unknown}, which are not parameters of the module")
 
     @torch.no_grad()
@@ -125,7 +144,8 @@ class GlobalModel:
 def make_resident(module: nn.Module, device: torch.device) -> None:
     module.to(device)
     for parameter in module.parameters():
-        layout = torch.channels_last if parameter.dim() == 4 else torch.contiguous_format
+        is_last = parameter.dim() == 4 and getattr(module, "_channels_last", True)
+        layout = torch.channels_last if is_last else torch.contiguous_format
         parameter.data = parameter.data.to(torch.float32).clone(memory_format=layout)
 
 
@@ -141,7 +161,7 @@ def weights_sha256(state: Mapping[str, Tensor]) -> str:
     """The hash of a model's backbone and head, without callbacks' additions."""
     digest = hashlib.sha256()
     for name in sorted(state):
-        if name.startswith(OWN_PARTS):
+        if name.startswith(OWN_PARTS) and isinstance(state[name], Tensor):
             tensor = state[name].detach().cpu().contiguous()
             digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
             digest.update(tensor.flatten().view(torch.uint8).numpy().tobytes())

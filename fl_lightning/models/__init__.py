@@ -8,10 +8,12 @@ from fl_lightning.models.backbones import Backbone, ConvNet, ResNet, SmallNet
 from fl_lightning.models.heads import (
     CrossEntropy,
     CumulativeLink,
+    Focal,
     Head,
     OrdinalEncoding,
     WeightedKappa,
 )
+from fl_lightning.models.hub import Timm, Transformers
 from fl_lightning.models.soft_labels import Beta, Binomial, Exponential, Triangular
 
 __all__ = [
@@ -22,10 +24,13 @@ __all__ = [
     "CrossEntropy",
     "CumulativeLink",
     "Exponential",
+    "Focal",
     "Head",
     "OrdinalEncoding",
     "ResNet",
     "SmallNet",
+    "Timm",
+    "Transformers",
     "Triangular",
     "WeightedKappa",
 ]

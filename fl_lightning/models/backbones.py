@@ -2,11 +2,12 @@
 
 from collections import OrderedDict
 from pathlib import Path
+from typing import Any, Self
 
 import torchvision
 from torch import Tensor, nn
 
-from fl_lightning._base.building import Buildable
+from fl_lightning._base.building import Buildable, made_by_build
 from fl_lightning._base.files import absolute
 from fl_lightning.errors import require, require_at_least, require_share
 from fl_lightning.models.narrow_maps import guard_narrow_maps
@@ -39,8 +40,20 @@ class Backbone(Buildable):
         100
     """
 
+    # The mean and deviation that its weights were trained with, once it is built.
+    _normalisation: tuple[Any, Any] | None = None
+    _is_built_frozen = False
+
     def __init__(self) -> None:
         super().__init__()
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """As in PyTorch. Called before `build`, it also holds for the layers to come."""
+        if requires_grad:
+            vars(self).pop("_is_built_frozen", None)
+        elif not made_by_build(self):
+            self._is_built_frozen = True
+        return super().requires_grad_(requires_grad)
 
     def build(self, channels: int, height: int, width: int) -> None:
         """Create the layers for images of this shape, with random weights."""

@@ -30,7 +30,9 @@ def names_a_file(weights: str | Path) -> bool:
 def fetch_weights(arch: str, weights: str | Path) -> Mapping[str, Tensor]:
     if isinstance(weights, Path):
         return _read(weights)
-    return _read(_from_hub(weights) if "/" in weights else _from_torchvision(arch, weights))
+    if "/" in weights:
+        return _read(hub_file(weights, HUB_FILE, "model.backbone.weights"))
+    return _read(_from_torchvision(arch, weights))
 
 
 def load_weights(module: nn.Module, weights: Mapping[str, Any], complaint: str) -> None:
@@ -77,18 +79,23 @@ def _from_torchvision(arch: str, name: str) -> Path:
     return target
 
 
-def _from_hub(repository: str) -> Path:
+def cached_file(repository: str, name: str) -> Path | None:
     import huggingface_hub  # Slow to import, and seldom needed.
 
+    cached = huggingface_hub.try_to_load_from_cache(repository, name)
+    return Path(cached) if isinstance(cached, str) else None
+
+
+def hub_file(repository: str, name: str, setting: str) -> Path:
+    """The hub is asked only for what is not in its cache."""
+    import huggingface_hub
+
     try:
-        cached = huggingface_hub.try_to_load_from_cache(repository, HUB_FILE)
-        if isinstance(cached, str):
-            return Path(cached)
-        return Path(huggingface_hub.hf_hub_download(repository, HUB_FILE))
+        cached = cached_file(repository, name)
+        return cached or Path(huggingface_hub.hf_hub_download(repository, name))
     # The hub's client raises the errors of whichever HTTP library it is built on.
     except Exception as error:
         raise InputError(
-            f"cannot fetch model.backbone.weights {repository} ({first_line(error)}). Check the "
-            f"id, or run `hf download {repository} {HUB_FILE}` on a machine with internet, such "
-            "as the login node"
+            f"cannot fetch {setting} {repository} ({first_line(error)}). Check the id, or run "
+            f"`hf download {repository} {name}` on a machine with internet, such as the login node"
         ) from error
