@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from fl_lightning._base.building import Buildable, built_members
+from fl_lightning._base.members import is_shipped
 from fl_lightning._base.seeding import reseed
 from fl_lightning.data.decoding import Shape
 from fl_lightning.errors import require
@@ -124,6 +125,11 @@ class Network(Buildable, LightningModule):
         for name, layer in self.named_modules():
             if name in self._kept_in_eval and f"{name}.".startswith(parts):
                 frozen += layer.buffers(recurse=False)
+        # A shipped head's buffers are constant tables. With nothing frozen, they count as sent.
+        if frozen and is_shipped(type(self.head)):
+            frozen += (
+                one for name, one in self.head.named_buffers() if name.startswith("criterion.")
+            )
         ids = set(map(id, frozen))
         return {key: one for key, one in self.state_dict(keep_vars=True).items() if id(one) in ids}
 
