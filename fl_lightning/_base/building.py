@@ -54,13 +54,15 @@ def made_by_build(module: object) -> set[str]:
 def built_members(model: nn.Module, unchanged: bool = False) -> set[int]:
     """The ids of the layers and parameters that come from `build`, or only of `unchanged` ones."""
     found: set[int] = set()
-    for part in _parts(model):
-        now = members(part)
-        for name in as_built(part) if unchanged else _notes(part).keys() & now.keys():
-            one = now[name]
-            inner = (*one.modules(), *one.parameters()) if isinstance(one, nn.Module) else (one,)
-            found.update(map(id, inner))
-    return found
+    # What lies within any other module was built by the user, once.
+    if not isinstance(model, Buildable):
+        return found
+    now = members(model)
+    for name in as_built(model) if unchanged else _notes(model).keys() & now.keys():
+        one = now[name]
+        inner = (*one.modules(), *one.parameters()) if isinstance(one, nn.Module) else (one,)
+        found.update(map(id, inner))
+    return found.union(*(built_members(part, unchanged) for part in model.children()))
 
 
 @contextmanager

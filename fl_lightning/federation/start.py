@@ -6,7 +6,8 @@ from copy import deepcopy
 
 from torch import Tensor
 
-from fl_lightning._base.building import edits_kept
+from fl_lightning._base.building import built_members, edits_kept
+from fl_lightning._base.console import say
 from fl_lightning._base.fingerprint import fingerprint
 from fl_lightning._base.formats import FIRST_REVISION
 from fl_lightning.client import Client
@@ -33,6 +34,8 @@ def build(
     """Build the model, and add to `experiment` what only that shows."""
     model._sets_frozen_apart = experiment.revision != FIRST_REVISION or _has_partial_training(model)
     resting = model._users_modes()
+    if model._options.init_from and built_members(model) != built_members(model, unchanged=True):
+        say("The built layers that you have changed stay as they are, in spite of model.init_from")
     # The first revision built over whatever the user had changed.
     is_as_it_began = is_resuming and experiment.revision == FIRST_REVISION
     with nullcontext() if is_as_it_began else edits_kept(model):

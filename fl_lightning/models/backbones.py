@@ -43,6 +43,8 @@ class Backbone(Buildable):
     # The mean and deviation that its weights were trained with, once it is built.
     _normalisation: tuple[Any, Any] | None = None
     _is_built_frozen = False
+    # The side of the images that it was designed for, which a refusal suggests.
+    _usual_size: int | None = None
 
     def __init__(self) -> None:
         super().__init__()

@@ -139,6 +139,7 @@ class Timm(HubBackbone):
         if self._is_enlarged:
             self.layers = self._model(num_classes=0)
         settings = self.layers.pretrained_cfg
+        self._usual_size = settings["input_size"][1]
         self._expect(settings["input_size"][0], settings["mean"], settings["std"])
 
     def _pretrained_state(self) -> Mapping[str, Tensor]:
@@ -231,6 +232,7 @@ class Transformers(HubBackbone):
         self._has_class_token = any("cls_token" in name for name in self.layers.state_dict())
         config = getattr(config, "vision_config", config)
         self._take_patches_of(getattr(config, "patch_size", None))
+        self._usual_size = getattr(config, "image_size", None)
         mean, std = self._mean_and_std() if self.own_normalization else (None, None)
         self._expect(getattr(config, "num_channels", 3), mean, std)
 

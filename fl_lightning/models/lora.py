@@ -39,7 +39,10 @@ def add_adapters(backbone: nn.Module, layers: set[nn.Module], rank: int) -> None
     holder = nn.ModuleDict({f"layer{number}": layer for number, layer in enumerate(chosen)})
     config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=r"layer\d+")
     peft.inject_adapter_in_model(config, holder)
-    for adapted in holder.values():
+    for layer, adapted in zip(chosen, holder.values(), strict=True):
+        # The code around a layer may ask for its stride, for example.
+        for name in vars(layer).keys() & set(getattr(layer, "__constants__", ())):
+            vars(adapted).setdefault(name, vars(layer)[name])
         guard_narrow_maps(adapted.get_submodule("lora_A"))
     replace_layers(backbone, dict(zip(chosen, holder.values(), strict=True)), ("lora_rank", rank))
 

@@ -247,7 +247,9 @@ class Network(Buildable, LightningModule):
             except trial.FAILURES as error:
                 failures.append(error)
         # The plain layout's errors are the true ones.
-        raise trial.unfit_images(shape, failures[len(layouts) - 1 :: len(layouts)]) from failures[0]
+        failures = failures[len(layouts) - 1 :: len(layouts)]
+        usual_size = getattr(self.backbone, "_usual_size", None)
+        raise trial.unfit_images(shape, failures, usual_size) from failures[0]
 
 
 def brings_normalisation(backbone: object) -> bool:

@@ -45,13 +45,15 @@ def as_features(output: object, backbone: nn.Module) -> Tensor:
     )
 
 
-def unfit_images(shape: Shape, failures: list[Exception]) -> InputError:
+def unfit_images(shape: Shape, failures: list[Exception], usual_size: int | None) -> InputError:
     # One about channels may only be the first of the backbone's troubles.
     cause = next((one for one in failures if "channel" not in str(one).lower()), failures[0])
     is_of_shapes = isinstance(cause, RuntimeError | ValueError | AssertionError)
     advice = (
         "data.image_size and data.channels" if is_of_shapes else "that its forward takes images"
     )
+    if usual_size and is_of_shapes:
+        advice += f". The model was made for data.image_size={usual_size}"
     return InputError(
         f"model.backbone cannot turn images of shape {shape} into a tensor of features "
         f"({first_line(cause)}): check {advice}"
