@@ -33,7 +33,7 @@ HARDWARE = [
 EPILOG = (
     "A class has options of its own, as in --model.head=Beta --model.head.eta=0.5. To list them, "
     "name it after .help, as in --model.head.help=Beta or --trainer.callbacks.help=FedProx. "
-    "--model=my.Class names a subclass of Client. --trainer, --model and --data each take a file "
+    "--model=my.Class names any LightningModule. --trainer, --model and --data each take a file "
     "with that section alone."
 )
 

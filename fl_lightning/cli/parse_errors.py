@@ -34,6 +34,9 @@ def one_line(error: BaseException, keys: Iterable[str], classes: Mapping[str, li
     if found := re.search(r"arguments are required: (.+)", text):
         return f"{key}.{found[1]} is required".lstrip(".")
     if found := re.search(r"Expected a dot import path string: ([^\s.]+)", text):
+        # A learning rate may also be a tensor.
+        if "Expected a <class 'float'>" in text:
+            return f"{key}: expected a number, not {found[1]}"
         key = key or next(iter(re.findall(r"--(\S+)\.help", text)), "")
         choices = "".join(f"{name}, " for name in classes.get(key, []))
         return f"{key}: unknown class {found[1]}. Give {choices and choices + 'or '}an import path"

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
 from functools import partial, wraps
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NoReturn
 
 import yaml
 from jsonargparse import ArgumentParser, Namespace, get_loader, set_dumper, set_loader
@@ -19,11 +19,12 @@ from lightning.fabric.loggers import Logger
 from torchmetrics import Metric
 
 from fl_lightning._base.configurable import remember
+from fl_lightning.errors import InputError
 from fl_lightning.experiment.by_type import WORD, Takes, read_setting
 from fl_lightning.experiment.logger_config import PlannedLogger, full_logger_path, required_folders
 from fl_lightning.experiment.masks import MASK, unmasked, without_masks
 from fl_lightning.experiment.plain_yaml import as_yaml, load_collection
-from fl_lightning.experiment.scalars import BARE, Bare
+from fl_lightning.experiment.scalars import BARE, NULL, Bare
 
 MODE = "fl-lightning"
 
@@ -44,6 +45,13 @@ class TextParser(ArgumentParser):
 
     def add_function_arguments(self, *args: Any, **kwargs: Any) -> list[str]:
         return self._wrap_new(super().add_function_arguments(*args, **kwargs))
+
+    def parse_string(self, *args: Any, **kwargs: Any) -> Namespace:
+        parsed = super().parse_string(*args, **kwargs)
+        for action in self._actions:
+            if hasattr(action, "_load_config") and parsed.get(action.dest, ...) is None:
+                _refuse_section(action.dest, "is empty")
+        return parsed
 
     def dump(self, *args: Any, **kwargs: Any) -> str:
         if kwargs.get("with_comments"):
@@ -67,7 +75,7 @@ class TextParser(ArgumentParser):
                     # jsonargparse passes only the arguments that the signature shows.
                     setattr(action, name, wraps(method)(partial(_by_type, action, method)))
             elif hasattr(action, "_load_config") and "_load_config" not in vars(action):
-                action._load_config = partial(_as_section, action._load_config)
+                action._load_config = partial(_as_section, action.dest, action._load_config)
         return added
 
 
@@ -111,6 +119,11 @@ def _planned_loggers(value: Any) -> Any:
 
 
 def _with_logger_paths(value: Any) -> Any:
+    """As for Lightning's `Trainer`, true stands for a default logger, and false for none."""
+    if value in (True, False, "true", "false"):
+        return full_logger_path("CSVLogger") if value in (True, "true") else None
+    if getattr(value, "key", None) == "class_path":
+        return value._replace(val=_with_logger_paths(unmasked(value.val)))
     if isinstance(value, list):
         return [_with_logger_paths(item) for item in value]
     if isinstance(value, dict) and isinstance(value.get("class_path"), str):
@@ -136,8 +149,18 @@ def _with_extras_read(value: Any) -> Any:
     return value
 
 
-def _as_section(method: Callable[..., Any], value: Any, *args: Any, **kwargs: Any) -> Any:
+def _refuse_section(key: str, fault: str) -> NoReturn:
+    """Whoever writes `wandb: null` may mean to turn it off, so it cannot pass for the defaults."""
+    off = ". To turn W&B off, set trainer.wandb.mode=disabled" * (key == "trainer.wandb")
+    raise InputError(f"{key} {fault}: give settings under it, or remove it{off}")
+
+
+def _as_section(key: str, method: Callable[..., Any], value: Any, *args: Any, **kwargs: Any) -> Any:
     given = unmasked(value)
+    if isinstance(given, str) and NULL.fullmatch(given):
+        _refuse_section(key, "is empty")
+    if isinstance(given, str) and WORD.fullmatch(given) and not Path(given).exists():
+        _refuse_section(key, f"is a section, and {given} is no file")
     return method(str(given) if isinstance(given, str) else as_yaml(given), *args, **kwargs)
 
 

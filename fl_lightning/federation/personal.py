@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
-from fl_lightning._base.transfer import to_host
 from fl_lightning.data.prepared import PreparedData, TrainingData
 from fl_lightning.data.samples import Samples
 from fl_lightning.evaluation.probe import proof_of
@@ -13,6 +12,7 @@ from fl_lightning.evaluation.scoring import evaluate, scorer_of
 from fl_lightning.federation.checkpoints import save_checkpoint
 from fl_lightning.federation.context import StageContext
 from fl_lightning.federation.global_model import weights_sha256
+from fl_lightning.federation.lightning.saving import model_entries
 from fl_lightning.federation.visit import Visit
 from fl_lightning.hooks import Callback
 from fl_lightning.hooks.callback import implementing
@@ -73,18 +73,18 @@ class PersonalTest:
         if by_site := evaluation.by_site(sites):
             outcome["test_by_site"] = by_site
         if is_personal_only(self.context.stage.callbacks):
-            state = to_host(dict(visit.module.state_dict()))
+            entries = model_entries(visit.module, self.context.trainer)
             file = personal_checkpoint(self.folder.path, visit.client)
             own: dict[str, Any] = {
                 "personal_only": False,
                 "client": name,
                 "round": visit.round,
                 "prediction": visit.module.rule,
-                "state_dict": state,
             }
             if users := self._scorer.higher_is_better():
                 own["higher_is_better"] = users
-            save_checkpoint({**self.header, **own, **proof_of(visit.module, self.header)}, file)
+            proof = proof_of(visit.module, self.header)
+            save_checkpoint({**entries, **self.header, **own, **proof}, file)
             write_predictions(file.with_suffix(".csv"), evaluation, self.data)
-            outcome["weights_sha256"] = weights_sha256(state)
+            outcome["weights_sha256"] = weights_sha256(visit.module.state_dict())
         return outcome

@@ -12,13 +12,13 @@ from fl_lightning._base.configurable import class_path
 from fl_lightning._base.console import say
 from fl_lightning._base.files import writing
 from fl_lightning._base.members import gradient_hooks
+from fl_lightning._base.scores import NEED_ORDER, SCORES
 from fl_lightning._base.seeding import reseed
 from fl_lightning.client import Client
 from fl_lightning.data.prepared import PreparedData, TrainingData
 from fl_lightning.data.problems import in_brief
 from fl_lightning.data.seen import image_ids
 from fl_lightning.errors import listing, require
-from fl_lightning.evaluation.scores import NEED_ORDER, SCORES
 from fl_lightning.evaluation.scoring import evaluate
 from fl_lightning.experiment.identity import Experiment, config_says_all
 from fl_lightning.experiment.settings import VARIABLE, experiment_settings
@@ -45,6 +45,7 @@ from fl_lightning.runtime.kernels import kernels_in_use
 from fl_lightning.runtime.workers import Workers
 from fl_lightning.tracking.folder import RunFolder, is_complete
 from fl_lightning.tracking.inspection import summary
+from fl_lightning.tracking.loggers import RunLoggers, stand_ins
 from fl_lightning.tracking.record import Record
 from fl_lightning.tracking.results import Outcome, announce, publish
 from fl_lightning.tracking.wandb_run import WandB, WandBRun
@@ -98,7 +99,7 @@ class Run:
             for register, some in gradient_hooks(parameter).items()
             for hook in some.values()
         ]
-        return vars(self) | {"hooks": hooks}
+        return vars(self) | {"hooks": hooks, "logger": stand_ins(self.logger)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for parameter, register, hook in state.pop("hooks"):
@@ -110,6 +111,9 @@ class Run:
         start = Start(self.model, self.folder, self.callbacks)
         start.agree(self.experiment, self.allow_code_change, workers)
         with ExitStack() as cleanup:
+            config = self.experiment.config
+            loggers = RunLoggers(self.logger, workers.fabric, self.folder.path, config)
+            workers.on_main(cleanup.enter_context(loggers).build)
             data, stages, notes = self.set_up(workers, cleanup)
             *earlier, main = stages
             run_id = workers.on_main(lambda: self._claim(cleanup))
@@ -121,6 +125,11 @@ class Run:
                 main.restore_best(self.experiment, selected=results["best_round"])
                 self._require_the_stored_model(stored, main, data)
                 if workers.is_main:
+                    # They may be new to it.
+                    loggers.start(run_id)
+                    for stage in stages:
+                        loggers.follow(stage.context.stage.name, stage.history)
+                    loggers.summarise(results)
                     say("This run is complete already")
                     announce(results, self.folder)
                 return results
@@ -128,15 +137,18 @@ class Run:
             for stage in earlier:
                 stage.restore_last(self.experiment, least_rounds=min(main.round, 1))
             self._require_the_stored_model(stored, main, data)
+            workers.on_main(lambda: loggers.start(run_id))
             wandb_run = self._wandb_run(run_id, cleanup) if workers.is_main else None
             record = Record(self.folder, self.experiment, stored, run_id)
             workers.on_main(lambda: self._begin(record, start, stages, notes))
             if workers.is_main:
                 cleanup.callback(record.close)
             for stage in stages:
-                stage.run(wandb_run, self.monitor, record.drop_outputs)
+                stage.run(wandb_run, loggers, self.monitor, record.drop_outputs)
             outcome = self._test(stages, notes, data, workers)
-            return workers.on_main(lambda: publish(outcome, self.data, self.folder, wandb_run))
+            published = workers.on_main(lambda: publish(outcome, self.data, self.folder, wandb_run))
+            loggers.summarise(published)
+            return published
 
     def set_up(
         self, workers: Workers, cleanup: ExitStack | None = None
@@ -173,6 +185,7 @@ class Run:
             recipe = self.recipe
             callbacks = with_own_callbacks(unwrapped(self.model), self.lightning_callbacks)
         trainer = StandInTrainer(stage, recipe, self.folder.path, workers.precision, callbacks)
+        trainer.loggers = [*workers.fabric.loggers] or stand_ins(self.logger)
         cleanup.enter_context(hosted(trainer, self.seed))
         return trainer
 
@@ -260,9 +273,7 @@ class Run:
             selection = ValidationSelection(
                 context, data, self.monitor, self.monitor_mode, own, names
             )
-            given = [
-                f"val/{name}" for name in ("loss", *SCORES, *(self.model._options.metrics or ()))
-            ]
+            given = [f"val/{name}" for name in ("loss", *SCORES, *selection.higher_is_better)]
             keys = [self.monitor, *given, *names] if len(data.validation) else []
             notes += rehearse(context, data, keys, selection.mode)
         header = {
@@ -343,4 +354,5 @@ class Run:
             precision=workers.precision,
             kernels=kernels_in_use(workers.device),
             workers=workers.count,
+            higher_is_better=main.selection.higher_is_better,
         )

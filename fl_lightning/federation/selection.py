@@ -114,7 +114,7 @@ class ValidationSelection(Selection):
         require(not twice, f"model.metrics and validation_step both give {listing(twice)}")
         require_known(monitor, users, own_keys)
         self.mode, self._own = direction_of(monitor, mode, users), own
-        self.higher_is_better = users
+        self.higher_is_better, self._users = dict(users), [*users]
         if (name := monitor.partition("/")[2]) not in ("loss", *SCORES):
             self.higher_is_better[name] = self.mode == "max"
         self._sign = 1 if self.mode == "min" else -1
@@ -135,8 +135,10 @@ class ValidationSelection(Selection):
         return metrics
 
     def state_dict(self) -> dict[str, Any]:
-        users = {"higher_is_better": self.higher_is_better} if self.higher_is_better else {}
-        return {"prediction": self._context.module.rule, **users}
+        state: dict[str, Any] = {"prediction": self._context.module.rule}
+        if self._users:
+            state["higher_is_better"] = {name: self.higher_is_better[name] for name in self._users}
+        return state
 
     def load_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         self._context.module.rule = checkpoint.get("prediction", "mode")

@@ -28,6 +28,7 @@ from fl_lightning.runtime import slurm
 from fl_lightning.runtime.hardware import device_name
 from fl_lightning.runtime.kernels import kernels_in_use
 from fl_lightning.tracking.history import History, sealed
+from fl_lightning.tracking.loggers import RunLoggers
 from fl_lightning.tracking.progress import RoundProgress
 from fl_lightning.tracking.wandb_run import WandBRun
 
@@ -81,11 +82,18 @@ class StageRun:
         self.history.keep(self.round)
         self._seal = self.history.seal(self.round)
 
-    def run(self, wandb_run: WandBRun | None, monitor: str, on_commit: Callable[[], None]) -> None:
+    def run(
+        self,
+        wandb_run: WandBRun | None,
+        loggers: RunLoggers,
+        monitor: str,
+        on_commit: Callable[[], None],
+    ) -> None:
         stage, workers = self.context.stage, self.context.workers
         with ExitStack() as stack:
             ordered = self.header["ordered"]
             progress = RoundProgress(stage.name, self.round, stage.rounds, monitor, ordered)
+            loggers.follow(stage.name, self.history)
             if wandb_run:
                 wandb_run.follow(stage.name, self.history)
                 if self.round and not self.finished:
@@ -99,6 +107,7 @@ class StageRun:
                 workers.on_main(partial(self._commit, round.metrics, on_commit))
                 self.context.trainer.remember(round.metrics)
                 slurm.progress.set()
+                loggers.log(stage.name, round.metrics)
                 if wandb_run:
                     wandb_run.log(stage.name, round.metrics)
                     progress.show(round.metrics)

@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fl_lightning._base.console import say
 from fl_lightning._base.files import absolute
@@ -13,11 +14,26 @@ from fl_lightning.study.file import find_study, read_study
 from fl_lightning.study.grid import known_labels, matches
 from fl_lightning.study.planning import is_stored, study_folder
 
+if TYPE_CHECKING:
+    from fl_lightning.report.contents import Report
+
 MAX_RESAMPLES = 100_000
 
 
 def main(arguments: list[str]) -> None:
-    options = _parser().parse_args(arguments)
+    report, output = make_report(parse_options(arguments))
+    from fl_lightning.report.output import PAGE, as_text
+
+    say(as_text(report, headline=True))
+    say(f"All tables and figures are in {output}. Open {PAGE} there")
+
+
+def parse_options(arguments: list[str]) -> argparse.Namespace:
+    return _parser().parse_args(arguments)
+
+
+def make_report(options: argparse.Namespace) -> tuple["Report", Path]:
+    """The report, and the folder that it has been written to."""
     require(
         (options.resamples or 0) <= MAX_RESAMPLES, f"--resamples is limited to {MAX_RESAMPLES:,}"
     )
@@ -31,14 +47,13 @@ def main(arguments: list[str]) -> None:
     _apply(options, records)
     # Slow to import, and --help needs neither.
     from fl_lightning.report.contents import compile_report
-    from fl_lightning.report.output import PAGE, as_text, write_report
+    from fl_lightning.report.output import write_report
 
     report = compile_report(records, options.resamples, figures=not options.no_figures)
     home = folders[0] if len(folders) == 1 and folders[0].is_dir() else Path.cwd()
     output = options.output or home / "report"
     write_report(report, output)
-    say(as_text(report, headline=True))
-    say(f"All tables and figures are in {output}. Open {PAGE} there")
+    return report, output
 
 
 def _apply(options: argparse.Namespace, records: Records) -> None:

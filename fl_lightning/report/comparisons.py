@@ -74,6 +74,8 @@ def verdict(test: Paired, corrected: float, metric: str) -> str:
     if not test.count:
         return "missing"
     if test.count >= FEWEST_SEEDS and corrected < 1 - LEVEL:
+        if lower_is_better(metric) is None:
+            return "lower" if test.mean < 0 else "higher"
         return "better" if (test.mean < 0) == lower_is_better(metric) else "worse"
     if test.count > 1 and math.isnan(test.p) and test.mean == 0:
         return "equal scores"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from fl_lightning._base.scores import NEED_ORDER, SCORES
+from fl_lightning._base.scores import SCORES
 from fl_lightning.report import score_tables
 from fl_lightning.report.averages import averages_table, axes_of_folds
 from fl_lightning.report.bootstrap import Bootstrap
@@ -14,6 +14,7 @@ from fl_lightning.report.drawing import draw_all
 from fl_lightning.report.fairness import fairness_warnings
 from fl_lightning.report.images import changed_images
 from fl_lightning.report.layout import Layout, gather, without
+from fl_lightning.report.metric_choice import chosen_metrics, own_scores
 from fl_lightning.report.records import Record, Records
 from fl_lightning.report.table import Row, Table, plain_metric
 from fl_lightning.report.time_tables import time_tables
@@ -23,7 +24,6 @@ from fl_lightning.study.report_settings import ReportSettings
 
 DEFAULT_RESAMPLES = 1000
 MAX_RUNS_RESAMPLED = 400
-ORDINAL_METRICS = ["auoc", "amae", "mae", "kendall_tau_b", "balanced_accuracy"]
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Report:
 def compile_report(records: Records, resamples: int | None, figures: bool) -> Report:
     folds = axes_of_folds(records)
     roles = ReportSettings.of(records.report, records.axes, folds)
-    metrics = roles.metrics or _usual_metrics(records.runs[0])
+    metrics, own_names = chosen_metrics(roles.metrics, records.runs), own_scores(records.runs)
     settings, tuning = gather(records.runs, records.axes), []
     if roles.tune:
         settings, table = tune(settings, roles.tune, metrics[0])
@@ -91,15 +91,8 @@ def compile_report(records: Records, resamples: int | None, figures: bool) -> Re
         tables={title: [t for t in tables if t.sections] for title, tables in chapters.items()},
         headline=[table for table in headline if table.sections],
         pictures=draw_all(layout, metrics) if figures and done else {},
-        runs=[_run_row(run, records) for run in records.runs],
+        runs=[_run_row(run, records, [*SCORES, *own_names]) for run in records.runs],
     )
-
-
-def _usual_metrics(run: Record) -> list[str]:
-    """Those of the publication that selects on the same kind of score, with that score first."""
-    monitored = run.config["trainer"]["monitor"].partition("/")[2]
-    usual = ORDINAL_METRICS if monitored in NEED_ORDER else ["balanced_accuracy", "accuracy"]
-    return list(dict.fromkeys([monitored] * (monitored in SCORES) + usual))
 
 
 def _missing_table(runs: list[Record]) -> Table:
@@ -111,12 +104,12 @@ def _missing_table(runs: list[Record]) -> Table:
     return Table("missing", "Runs that have not finished", ["", "Seeds"], [("", rows)])
 
 
-def _run_row(run: Record, records: Records) -> dict[str, Any]:
+def _run_row(run: Record, records: Records, scores: list[str]) -> dict[str, Any]:
     results = run.results
     row: dict[str, Any] = {axis: run.labels.get(axis, "") for axis in records.axes}
     row |= {"seed": run.seed, "run/folder": run.folder.name}
     row |= {f"run/{key}": results.get(key) for key in ("rounds", "best_round", "weights_sha256")}
     row["run/seconds"] = run.score("seconds") if results else None
     for split in ("val", "test"):
-        row |= {f"{split}/{name}": results.get(split, {}).get(name) for name in SCORES}
+        row |= {f"{split}/{name}": results.get(split, {}).get(name) for name in scores}
     return row

@@ -79,9 +79,11 @@ def _budget(run: Record) -> str:
     trainer = run.config["trainer"]
     cohort = trainer["clients_per_round"]
     everyone = cohort in (None, run.settings.get("data.partition.num_clients"))
+    steps = trainer.get("local_steps")
+    local = f"{steps} steps" if steps else f"{trainer['local_epochs']} epochs"
     earlier = len(run.earlier_stages())
     return joined(
-        f"{trainer['rounds']} rounds × {trainer['local_epochs']} epochs",
+        f"{trainer['rounds']} rounds × {local}",
         "" if everyone else f"{cohort} clients a round",
         f"after {earlier} rounds of an earlier stage" if earlier else "",
     )
@@ -89,6 +91,8 @@ def _budget(run: Record) -> str:
 
 def _epochs(run: Record) -> str:
     trainer = run.config["trainer"]
+    if trainer.get("local_steps"):
+        return _budget(run)
     clients = run.settings.get("data.partition.num_clients")
     cohort = None if trainer["centralized"] else trainer["clients_per_round"]
     share = cohort / clients if cohort and clients else 1

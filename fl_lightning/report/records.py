@@ -15,16 +15,18 @@ from numpy.typing import NDArray
 
 from fl_lightning._base.files import read_bytes
 from fl_lightning._base.formats import read_stored
+from fl_lightning._base.scores import WORST_SITE
 from fl_lightning.errors import InputError, require
 from fl_lightning.experiment.settings import Config, experiment_settings, short_if_shipped
 from fl_lightning.report.damage import LOG, read_log, sound_results, stage_logs
-from fl_lightning.report.table import WORST_SITE, plain_metric
+from fl_lightning.report.table import plain_metric
 from fl_lightning.study.file import as_text
 from fl_lightning.study.grid import Labels, shown
 from fl_lightning.study.plan import PLAN, Plan
 from fl_lightning.study.status import change_since
 
 CENTRALISED = "Centralised"
+AT_SITE = "@"
 
 
 @dataclass(eq=False)
@@ -61,19 +63,19 @@ class Record:
         return "+".join(n for n in names if n not in ("FedAvg", "EarlyStopping")) or "FedAvg"
 
     def score(self, metric: str, split: str = "test") -> float:
-        """`metric` may also be `recall/<class>`, `<metric>/<site>` or `seconds`.
+        """`metric` may also be `recall/<class>`, `<metric>@<site>` or `seconds`.
 
         `split` may also be `personal/val` or `personal/test`, for the mean over personal models.
         """
         if metric == "seconds":
             return self.results["totals"]["round_seconds"]
-        name, _, label = metric.partition("/")
+        name, _, site = metric.partition(AT_SITE)
         if split.startswith("personal/"):
             value = self.results.get("personal", {}).get(split.partition("/")[2], {}).get(name)
-        elif name == "recall":
-            value = self.results[split]["per_class_recall"][int(label)]
-        elif label:
-            value = self.results.get("test_by_site", {}).get(label, {}).get(name)
+        elif name.startswith("recall/"):
+            value = self.results[split]["per_class_recall"][int(name.partition("/")[2])]
+        elif site:
+            value = self.results.get("test_by_site", {}).get(site, {}).get(name)
         elif name.startswith(WORST_SITE):
             value = self.results.get("test_worst_site", {}).get(plain_metric(name), {}).get("value")
         else:

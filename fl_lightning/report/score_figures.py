@@ -20,6 +20,7 @@ from fl_lightning.report.canvas import (
 from fl_lightning.report.layout import Layout, Setting, joined, only
 from fl_lightning.report.records import Record
 from fl_lightning.report.score_tables import with_direction
+from fl_lightning.report.table import file_name_of
 from fl_lightning.study.grid import shown
 
 COSTS = {"rounds": "Round", "seconds": "Seconds", "bytes": "Megabytes sent, both ways"}
@@ -83,7 +84,9 @@ def heterogeneity_figure(layout: Layout, metric: str) -> Iterator[Picture]:
     _share_heights(canvas)
     canvas.legend(handles)
     caption = f"Test {with_direction(metric)} by {axis}: mean and standard deviation over seeds."
-    yield canvas.picture(f"heterogeneity-{metric}", caption + cut_note(count, len(panels)))
+    yield canvas.picture(
+        f"heterogeneity-{file_name_of(metric)}", caption + cut_note(count, len(panels))
+    )
 
 
 def learning_curves(layout: Layout, metric: str) -> Iterator[Picture]:

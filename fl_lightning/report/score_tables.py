@@ -3,15 +3,17 @@
 import math
 from collections.abc import Iterable, Sequence
 
+from fl_lightning._base.scores import WORST_SITE
 from fl_lightning.report.layout import Layout, Setting, joined
 from fl_lightning.report.published import published
+from fl_lightning.report.records import AT_SITE
 from fl_lightning.report.table import (
-    METRIC_TITLES,
-    WORST_SITE,
     Row,
     Stat,
     Table,
+    file_name_of,
     lower_is_better,
+    title_of,
 )
 
 OVER_SEEDS = "Mean ± standard deviation over seeds."
@@ -23,7 +25,7 @@ Sections = list[tuple[str, list[tuple[str, list[Source]]]]]
 
 
 def with_direction(metric: str) -> str:
-    return f"{METRIC_TITLES[metric]} {'↓' if lower_is_better(metric) else '↑'}"
+    return title_of(metric) + {True: " ↓", False: " ↑", None: ""}[lower_is_better(metric)]
 
 
 def metric_table(layout: Layout, metric: str) -> Table:
@@ -38,7 +40,9 @@ def metric_table(layout: Layout, metric: str) -> Table:
     else:
         corner, sections = "", [("", [(block, sources(block, "")) for block in layout.blocks])]
     title = f"Test {with_direction(metric)}"
-    return _table(metric, title, [corner, *layout.columns], sections, best_within=layout)
+    return _table(
+        file_name_of(metric), title, [corner, *layout.columns], sections, best_within=layout
+    )
 
 
 def all_metrics_table(layout: Layout, metrics: Sequence[str]) -> Table:
@@ -94,7 +98,9 @@ def site_table(layout: Layout, metric: str) -> Table:
             sites = [*dict.fromkeys(s for run in runs for s in run.results.get("test_by_site", ()))]
             # With one site, the table would repeat the test score.
             if len(sites) > 1:
-                metrics = [(site, f"{metric}/{site}") for site in sites if len(sites) <= MAX_SITES]
+                metrics = [
+                    (site, metric + AT_SITE + site) for site in sites if len(sites) <= MAX_SITES
+                ]
                 lines = [
                     (title, [(setting, name) for setting in settings])
                     for title, name in (*metrics, ("Worst site", WORST_SITE + metric))
@@ -175,7 +181,7 @@ def _mark_best(stats: Iterable[tuple[Stat, str]]) -> None:
     ranked = [
         (stat.mean if lower_is_better(metric) else -stat.mean, stat)
         for stat, metric in stats
-        if math.isfinite(stat.mean)
+        if math.isfinite(stat.mean) and lower_is_better(metric) is not None
     ]
     lowest = min((value for value, _ in ranked), default=math.nan)
     for value, stat in ranked:

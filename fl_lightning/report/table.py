@@ -1,14 +1,14 @@
 """A table of a report, before it is given a format."""
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
 
-from fl_lightning._base.scores import LOWER_IS_BETTER
-from fl_lightning.study.report_settings import WORST_SITE
+from fl_lightning._base.scores import LOWER_IS_BETTER, WORST_SITE
 
 METRIC_TITLES = {
     "auoc": "A_UOC",
@@ -19,17 +19,40 @@ METRIC_TITLES = {
     "quadratic_kappa": "Quadratic κ",
     "accuracy": "Accuracy",
 }
-METRIC_TITLES |= {
-    WORST_SITE + name: f"Worst site's {title}" for name, title in METRIC_TITLES.items()
-}
+
+
+class OwnMetric(str):
+    """The name of a score that is not shipped, with the direction that its runs recorded."""
+
+    higher_is_better: bool | None = None
+
+    @classmethod
+    def of(cls, name: str, higher_is_better: bool | None) -> Self:
+        metric = cls(name)
+        metric.higher_is_better = higher_is_better
+        return metric
 
 
 def plain_metric(metric: str) -> str:
-    return metric.removeprefix(WORST_SITE)
+    name = metric.removeprefix(WORST_SITE)
+    return OwnMetric.of(name, metric.higher_is_better) if isinstance(metric, OwnMetric) else name
 
 
-def lower_is_better(metric: str) -> bool:
+def title_of(metric: str) -> str:
+    name = plain_metric(metric)
+    return "Worst site's " * (name != metric) + METRIC_TITLES.get(name, name)
+
+
+def lower_is_better(metric: str) -> bool | None:
+    """None if nothing says."""
+    if isinstance(metric, OwnMetric):
+        return None if metric.higher_is_better is None else not metric.higher_is_better
     return plain_metric(metric) in LOWER_IS_BETTER
+
+
+def file_name_of(metric: str) -> str:
+    """A user's metric may be named like another table."""
+    return "metric-" + re.sub(r"[^\w-]", "_", metric) if isinstance(metric, OwnMetric) else metric
 
 
 @dataclass

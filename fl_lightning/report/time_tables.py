@@ -59,6 +59,8 @@ def time_tables(layout: Layout) -> list[Table]:
             aggregation_rows.append([row, *(Stat.of(t.aggregation, 4) if t else "" for t in times)])
     header = [layout.roles.rows or "", *layout.columns]
     epoch_note = "Mean ± standard deviation over clients, and for each client over rounds."
+    if any(one.example.config["trainer"].get("local_steps") for one in layout.settings):
+        epoch_note += " Under local_steps, a round's steps count as one epoch."
     aggregation_note = (
         "Mean ± standard deviation over rounds. It includes what clients do to take the global "
         "model on, such as FedALA's blending, summed over them."

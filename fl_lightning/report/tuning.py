@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from fl_lightning.errors import require
 from fl_lightning.report.layout import Setting, only, without
 from fl_lightning.report.score_tables import with_direction
 from fl_lightning.report.table import Row, Stat, Table, lower_is_better, plain_metric
@@ -12,6 +13,11 @@ from fl_lightning.study.grid import shown
 
 def tune(settings: list[Setting], axes: list[str], metric: str) -> tuple[list[Setting], Table]:
     """The winners, without their labels on the tuned `axes`, and the table that shows them."""
+    require(
+        lower_is_better(metric) is not None,
+        f"{metric} does not say whether higher is better, so nothing can be tuned by it: put "
+        "another metric first",
+    )
     rivals: dict[str, list[Setting]] = {}
     for setting in settings:
         rivals.setdefault(shown(without(setting.labels, axes)), []).append(setting)

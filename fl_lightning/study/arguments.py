@@ -1,7 +1,8 @@
 """What the three study commands' parsers have in common."""
 
 import argparse
-from typing import NoReturn
+from collections.abc import Mapping
+from typing import Any, NoReturn
 
 from fl_lightning.errors import InputError
 
@@ -31,3 +32,14 @@ def by_axis(terms: list[str], where: str) -> dict[str, list[str]]:
             raise InputError(f"{where} takes AXIS=LABEL, such as seed=0, not {term}")
         rule.setdefault(axis, []).append(label)
     return rule
+
+
+def as_terms(labels: Any, where: str) -> list[str]:
+    """From Python's `{axis: label}` or `{axis: [labels]}`."""
+    if not isinstance(labels, Mapping | None):
+        raise InputError(f'{where} must be a dict such as {{"method": "FedAvg"}}, not {labels!r}')
+    return [
+        f"{axis}={label}"
+        for axis, some in (labels or {}).items()
+        for label in (some if isinstance(some, list | tuple | range) else [some])
+    ]

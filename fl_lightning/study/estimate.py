@@ -22,6 +22,7 @@ from fl_lightning.data.prepared import PreparedData
 from fl_lightning.data.splitting import members_by_client
 from fl_lightning.errors import RunError, first_line
 from fl_lightning.experiment.settings import experiment_settings
+from fl_lightning.hooks import Callback
 from fl_lightning.runtime.forking import start_process
 from fl_lightning.study.grid import shown
 from fl_lightning.study.pool import become_task, divide_machine, environment_of
@@ -50,7 +51,7 @@ class Trial:
 
     Attributes:
         fixed_seconds: Start-up, earlier stages and the test.
-        epoch_seconds: One pass of a cohort.
+        epoch_seconds: One pass of a cohort, or all of its `local_steps`.
         round_seconds: The rest of a round.
         kept_disk: What is left of `disk` once the resume state is dropped.
     """
@@ -129,15 +130,20 @@ def _trial(task: Task) -> Trial:
     config = deepcopy(task.run.config)
     config["trainer"] |= {"run_dir": str(task.folder), "local_epochs": 1}
     config["trainer"]["wandb"]["mode"] = "disabled"
+    steps = config["trainer"].get("local_steps")
+    if steps:
+        config["trainer"]["local_steps"] = min(steps, BATCHES_PER_CLIENT)
     trainer, model, data = parts_of(task.run, config)
-    period = max(callback.period for callback in trainer.callbacks)
+    period = max(
+        callback.period for callback in trainer.callbacks if isinstance(callback, Callback)
+    )
     trainer.rounds = min(trainer.rounds, max(TRIAL_ROUNDS, period + 1))
     run = trainer._plan(model, data, task.run.seed)
     thinned = _thinned(run.data)
     scale, test_scale = (len(run.data.rows(s)) / len(thinned.rows(s)) for s in ("train", "test"))
     hardware = trainer._hardware()
     with hardware.applied():
-        model.build(run.data.cache.shape, len(run.data.classes), run.seed)
+        run.model.build(run.data.cache.shape, len(run.data.classes), run.seed)
         results = replace(run, data=thinned)(hardware.one_worker())
     outside_rounds = time.perf_counter() - started - results["totals"]["round_seconds"]
     rows = list(History(task.folder).rows())
@@ -154,7 +160,7 @@ def _trial(task: Task) -> Trial:
     kept = round(sum(_size([file]) * growth.get(file.name, 1) for file in task.folder.iterdir()))
     return Trial(
         fixed_seconds=outside_rounds + scale * earlier + test_seconds,
-        epoch_seconds=scale * (training - aggregation),
+        epoch_seconds=(steps / trainer.local_steps if steps else scale) * (training - aggregation),
         round_seconds=aggregation + scale * scoring,
         memory=peak_memory(),
         gpu_memory=torch.cuda.max_memory_reserved() if hardware.uses_cuda else 0,

@@ -134,7 +134,7 @@ def _layer(content: Any, where: str, folder: Path, also: tuple[str, ...] = ()) -
                 f"unknown key {where}{key}{suggestion(key, known)}: expected "
                 f"{', '.join((*LAYER_KEYS, *also))} or an option of fit, such as trainer.rounds",
             )
-            options += _options(key, value)
+            options += options_of(key, value)
     axes = {
         name: _axis(name, values, f"{where}axes.{name}", folder)
         for name, values in _mapping(content.get("axes"), f"{where}axes").items()
@@ -203,10 +203,10 @@ def _is_setting(key: str) -> bool:
     return key.partition(".")[0] in SECTIONS or key in SET_BY_SWEEP
 
 
-def _options(key: str, value: Any) -> Iterator[str]:
+def options_of(key: str, value: Any) -> Iterator[str]:
     if value and isinstance(value, dict) and not value.keys() & {"class_path", "init_args"}:
         for name, item in value.items():
-            yield from _options(f"{key}.{name}", item)
+            yield from options_of(f"{key}.{name}", item)
     else:
         require_settable(key)
         require("=" not in key, f"{key}: a setting's name cannot hold =")

@@ -68,7 +68,7 @@ def _rehearse(planned: PlannedRun, like: PreparedData | None, set_up: bool) -> P
         trainer.run_dir = Path(scratch)
         run = trainer._plan(model, data, planned.seed, like)
         if set_up:
-            model.build(run.data.cache.shape, len(run.data.classes), run.seed)
+            run.model.build(run.data.cache.shape, len(run.data.classes), run.seed)
             # A login node has no GPU.
             run.set_up(Workers(torch.device("cpu"), "32-true"))
     return run.data

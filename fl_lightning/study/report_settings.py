@@ -1,15 +1,14 @@
 """The `report` section of a study. Light to import."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-from fl_lightning._base.scores import SCORES
-from fl_lightning.errors import require, suggestion
+from fl_lightning._base.scores import SCORES, WORST_SITE, is_part_of
+from fl_lightning.errors import listing, require, suggestion
+from fl_lightning.experiment.settings import Config
 from fl_lightning.study.file import as_list, as_text
 from fl_lightning.study.grid import Axes, Labels, known_labels
-
-WORST_SITE = "worst_site_"
 
 
 @dataclass(frozen=True)
@@ -43,17 +42,34 @@ class ReportSettings:
         shown = {axis: labels for axis, labels in axes.items() if axis not in tune}
         roles = _roles(given, shown, test_axes)
         metrics = _texts(given.get("metrics"))
-        for name in metrics:
-            require(
-                name.removeprefix(WORST_SITE) in SCORES,
-                f"report.metrics: {name} is not one of {', '.join(SCORES)}, "
-                f"with or without {WORST_SITE} in front",
-            )
         columns = roles["columns"]
         default = [{columns: _usual_baseline(axes[columns])}] if columns else []
         baselines = as_list(given.get("baseline", default) or None)
         baseline = [_baseline(entry, shown) for entry in baselines]
         return cls(**roles, metrics=metrics, baseline=baseline, tune=tune)
+
+
+def require_scores(
+    metrics: Iterable[str], configs: list[Config], found: Sequence[str] = ()
+) -> None:
+    """`found` are the user's scores in finished runs. Without any, the configs must tell."""
+    known, declared = [*SCORES, *found], declared_metrics(configs)
+    # What a module's own steps log shows only once it has run.
+    is_open = not found and any("class_path" in one["model"] for one in configs)
+    awaited = [one for one in declared if not any(is_part_of(key, [one]) for key in found)]
+    for metric in metrics:
+        name = metric.removeprefix(WORST_SITE)
+        require(
+            name in known or is_part_of(name, awaited) or is_open,
+            f"report.metrics: {metric} is not one of {listing([*known, *awaited], 20)}, "
+            f"with or without {WORST_SITE} in front",
+        )
+
+
+def declared_metrics(configs: Iterable[Config]) -> list[str]:
+    models = (config["model"].get("init_args", config["model"]) for config in configs)
+    given = (model.get("metrics") for model in models)
+    return [*dict.fromkeys(name for one in given if isinstance(one, dict) for name in one)]
 
 
 def _roles(given: Mapping[str, Any], axes: Axes, test_axes: Sequence[str]) -> dict[str, str | None]:

@@ -11,16 +11,23 @@ from typing import Any
 from fl_lightning._base.configurable import class_path
 from fl_lightning._base.console import with_progress
 from fl_lightning._base.files import absolute
+from fl_lightning._base.scores import is_part_of
 from fl_lightning.cli.commands import ADDRESSED, ParsedFit
-from fl_lightning.errors import InputError, require, suggestion
+from fl_lightning.client import Client
+from fl_lightning.errors import InputError, listing, require, suggestion
 from fl_lightning.experiment.describing import describe_run
 from fl_lightning.experiment.helper_files import helper_files
 from fl_lightning.experiment.identity import settings_hash
+from fl_lightning.experiment.metric_config import beyond_config
 from fl_lightning.experiment.settings import Config, callback_names
 from fl_lightning.experiment.user_code import user_classes
+from fl_lightning.federation.selection import require_known
+from fl_lightning.hooks import Callback
+from fl_lightning.models.user_metrics import named_metrics
 from fl_lightning.study.grid import Cell, shown
 from fl_lightning.study.plan import PlannedRun
 from fl_lightning.tracking.wandb_run import label_key, without_paths
+from fl_lightning.trainer import FederatedTrainer
 
 ID_LENGTH = 12
 
@@ -33,6 +40,7 @@ def resolve(cells: list[Cell], study: str, folder: Path) -> list[PlannedRun]:
         try:
             parsed = ParsedFit(cell.options)
             config = describe_run(*parsed.parts, seed=0)
+            _require_scorable(*parsed.parts[:2])
         except InputError as error:
             raise InputError(f"{shown(cell.labels) or study}: {error}") from error
         trainer, model, data = parsed.parts
@@ -49,6 +57,17 @@ def resolve(cells: list[Cell], study: str, folder: Path) -> list[PlannedRun]:
     _require_addressed_callbacks(cells, runs)
     _require_one_kind_of_kernels(runs)
     return runs
+
+
+def _require_scorable(trainer: FederatedTrainer, model: object) -> None:
+    """As far as it shows without the data. The rehearsal checks the rest."""
+    metrics = (named_metrics(model._options.metrics) or {}) if isinstance(model, Client) else {}
+    lost = [*beyond_config(metrics)]
+    require(not lost, f"model.metrics: the settings of {listing(lost)} do not build it again")
+    name = trainer.monitor.partition("/")[2]
+    # Other modules, and Lightning's callbacks, may log scores of their own.
+    if type(model) is Client and all(isinstance(one, Callback) for one in trainer.callbacks):
+        require_known(trainer.monitor, [*metrics, *[name] * is_part_of(name, metrics)])
 
 
 def _with_paths_as_written(config: Config, parsed: Mapping[str, Any]) -> Config:

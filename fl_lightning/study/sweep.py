@@ -24,7 +24,7 @@ from fl_lightning.study.grid import known_labels, matches
 from fl_lightning.study.job_queue import SCRIPTS, queued_runs
 from fl_lightning.study.plan import PLAN, Plan, PlannedRun, default_study_folder
 from fl_lightning.study.planning import is_stored, plan_study
-from fl_lightning.study.report_settings import ReportSettings
+from fl_lightning.study.report_settings import ReportSettings, require_scores
 from fl_lightning.study.status import STATES, status_of, statuses
 from fl_lightning.study.submission import show_commands, submit
 from fl_lightning.study.task import Task, drop_resume_state, set_aside
@@ -42,9 +42,18 @@ ACTIONS = {
 
 
 def main(arguments: list[str]) -> None:
-    parser = _parser()
-    own, overrides, job_options = _split(arguments, list(parser._option_string_actions))
-    options = parser.parse_args(own)
+    own, overrides, job_options = _split(arguments, list(_parser()._option_string_actions))
+    options = parse_options(own)
+    plan = plan_for(options, overrides)
+    require(not job_options or options.submit or options.script, "--slurm options need --submit")
+    Sweep(plan, options).act(job_options)
+
+
+def parse_options(arguments: list[str]) -> argparse.Namespace:
+    return _parser().parse_args(arguments)
+
+
+def plan_for(options: argparse.Namespace, overrides: list[str]) -> Plan:
     if is_stored(options.study):
         require(
             not overrides and not options.folder,
@@ -57,11 +66,11 @@ def main(arguments: list[str]) -> None:
         if _starts_workers(options) and _is_new(options):
             warm_up()
         plan = plan_study(options.study, options.folder, overrides)
-        ReportSettings.of(plan.report, plan.axes)
+        metrics = ReportSettings.of(plan.report, plan.axes).metrics
+        require_scores(metrics, [run.config for run in plan.runs])
         for run in plan.runs:
             JobSettings.of(run.slurm)
-    require(not job_options or options.submit or options.script, "--slurm options need --submit")
-    Sweep(plan, options).act(job_options)
+    return plan
 
 
 class Sweep:
@@ -75,7 +84,7 @@ class Sweep:
             return
         self._refresh()
         if options.list or options.status:
-            self._show(self._chosen(), with_status=options.status)
+            self._show(self.chosen(), with_status=options.status)
             return
         if _starts_workers(options) and self._starting():
             warm_up()
@@ -97,7 +106,7 @@ class Sweep:
     def _refresh(self) -> None:
         self.status = statuses(self.plan, queued_runs(self.plan))
 
-    def _chosen(self) -> list[tuple[int, PlannedRun]]:
+    def chosen(self) -> list[tuple[int, PlannedRun]]:
         runs = self.plan.runs
         axes = self.plan.axes | {
             "seed": list(dict.fromkeys(str(run.seed) for run in runs)),
@@ -121,7 +130,7 @@ class Sweep:
         states = {"pending"}
         if self.options.retry is not None:
             states = {"failed", "pending", "stale", "done"} if self.options.retry else {"failed"}
-        runs = {run.id: run for _, run in self._chosen() if self.status[run.id].state in states}
+        runs = {run.id: run for _, run in self.chosen() if self.status[run.id].state in states}
         # Seed by seed, so that an unfinished study can already compare all its methods.
         seeds = list(dict.fromkeys(run.seed for run in self.plan.runs))
         return sorted(runs.values(), key=lambda run: seeds.index(run.seed))
@@ -132,7 +141,7 @@ class Sweep:
         from fl_lightning.study.rehearsal import rehearse
 
         starting = self._starting()
-        rehearse([run for _, run in self._chosen()], starting)
+        rehearse([run for _, run in self.chosen()], starting)
         if not self.options.estimate:
             self.plan.save()
         self._refresh()
@@ -150,7 +159,7 @@ class Sweep:
         with held(self.plan.folder / SCRIPTS / ".lock"):
             self._refresh()
             if not (starting := self._starting()):
-                self._summarise(self._chosen())
+                self._summarise(self.chosen())
                 return
             arrays = write_arrays(self.plan, starting, job_options, self._task_flags())
             if self.options.script:
@@ -164,7 +173,7 @@ class Sweep:
             launched()[0] == 1,
             "several tasks can share one run, but not a sweep: use --submit or --index",
         )
-        chosen = self._chosen()
+        chosen = self.chosen()
         if starting:
             from fl_lightning.study.pool import run_here
 
@@ -217,7 +226,7 @@ class Sweep:
         return ["--drop_resume_state"] * self.options.drop_resume_state
 
     def _drop_resume_state(self) -> None:
-        done = {run.name for _, run in self._chosen() if self.status[run.id].state == "done"}
+        done = {run.name for _, run in self.chosen() if self.status[run.id].state == "done"}
         freed = sum(drop_resume_state(self.plan.folder / name) for name in done)
         if done:
             say(f"Dropping the resume state of {len(done)} finished runs freed {decimal(freed)}")

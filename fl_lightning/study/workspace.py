@@ -14,6 +14,7 @@ from fl_lightning._base.console import say
 from fl_lightning.errors import first_line
 from fl_lightning.experiment.settings import short_name
 from fl_lightning.study.plan import Plan
+from fl_lightning.study.report_settings import declared_metrics
 from fl_lightning.tracking.wandb_run import label_key
 
 LABELS = "trainer.wandb.labels"
@@ -25,13 +26,14 @@ PER_CLIENT = ("loss", "weight", "val/amae", "val/balanced_accuracy", "seconds")
 def build_workspace(plan: Plan, entity: str, project: str) -> Any:
     axes = [f"{LABELS}.{label_key(axis)}" for axis in plan.axes]
     groups = sorted({run.config["trainer"]["wandb"]["group"] for run in plan.runs})
-    tests = [f"test/{metric}" for metric in METRICS]
+    metrics = [*METRICS, *declared_metrics(run.config for run in plan.runs)]
+    tests = [f"test/{metric}" for metric in metrics]
     sections = {
         "Summary": [
             *(panels.BarPlot(title=key, metrics=[key], groupby_aggfunc="mean") for key in tests),
             panels.RunComparer(diff_only=True),
         ],
-        "Validation": [_curve(f"val/{name}") for name in (*METRICS, "loss")],
+        "Validation": [_curve(f"val/{name}") for name in (*metrics, "loss")],
         "Training and cost": [_curve(key) for key in ("train/loss", *COSTS)],
         "Clients": [
             panels.LinePlot(
@@ -69,7 +71,7 @@ def _methods_keys(plan: Plan) -> dict[str, Sequence[str]]:
     found = {}
     for path in dict.fromkeys(entry["class_path"] for entry in entries):
         try:
-            found[short_name(path)] = resolve_name(path).dashboard_keys
+            found[short_name(path)] = getattr(resolve_name(path), "dashboard_keys", ())
         # A user's module can fail to import with any error.
         except Exception as error:
             say(f"{path} gets no section, because it cannot be imported: {first_line(error)}")

@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from fl_lightning._base.files import atomic_write, writing
+from fl_lightning._base.files import absolute, atomic_write, read_bytes, writing
 from fl_lightning._base.hashing import text_hash
 from fl_lightning.errors import InputError, require
 
@@ -81,3 +81,33 @@ class History:
                 except ValueError:
                     raise InputError(f"{self.path} is damaged in line {number}") from None
                 yield row
+
+
+def read_history(run: str | Path) -> list[Row]:
+    """The rows of a run's `metrics.jsonl`, one for each round. `pandas.DataFrame` takes the list.
+
+    The run may still be going on. An undefined score is None.
+
+    Args:
+        run: A run folder, such as `trainer.folder`, or that of an earlier stage in it.
+
+    Examples:
+        >>> from fl_lightning import Client, FederatedData, FederatedTrainer, read_history
+        >>> from fl_lightning.data import Phantom
+        >>> data = FederatedData(Phantom(train_size=200, test_size=50, side=16))
+        >>> trainer = FederatedTrainer(rounds=2, devices=1)
+        >>> results = trainer.fit(Client(), data)
+        >>> [(row["round"], "val/amae" in row) for row in read_history(trainer.folder)]
+        [(1, True), (2, True)]
+    """
+    require(run is not None, "read_history needs a run folder, and a trainer has one after fit")
+    history = History(folder := absolute(run))
+    if not history.path.is_file():
+        require((folder / "run.json").is_file(), f"{folder} is no run folder: it has no run.json")
+        return []
+    content = read_bytes(history.path)
+    # The run may be in the middle of a line.
+    is_whole = content.endswith(b"\n") or (folder / "results.json").exists()
+    return list(
+        islice(history.rows(), len(content.splitlines()) - (not is_whole and bool(content)))
+    )

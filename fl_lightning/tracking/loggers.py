@@ -1,8 +1,8 @@
 """The copy of a run in the user's Lightning loggers."""
 
 import math
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from numbers import Real
 from pathlib import Path
 from typing import Any, Self
@@ -11,6 +11,7 @@ from weakref import finalize
 from jsonargparse import ArgumentError, Namespace
 from lightning.fabric import Fabric
 from lightning.fabric.loggers import Logger
+from lightning.pytorch.loggers.logger import DummyLogger
 
 from fl_lightning._base.files import writing
 from fl_lightning.errors import InputError, first_line
@@ -29,14 +30,12 @@ _sent: dict[int, dict[tuple[str, str], int]] = {}
 class RunLoggers:
     """Sends each committed row, and first those that a logger lacks.
 
-    Only the main worker calls `start`. From then until the block ends, they are `fabric.loggers`.
+    Only the main worker calls `build`. From then until the block ends, they are `fabric.loggers`.
     """
 
-    def __init__(
-        self, given: Any, fabric: Fabric, folder: Path, run_id: str, config: Mapping[str, Any]
-    ) -> None:
-        self._given, self._fabric, self._folder, self._id = given, fabric, folder, run_id
-        self._config = config
+    def __init__(self, given: Any, fabric: Fabric, folder: Path, config: Mapping[str, Any]) -> None:
+        self._given, self._fabric, self._folder, self._config = given, fabric, folder, config
+        self._id = ""
 
     def __enter__(self) -> Self:
         return self
@@ -48,18 +47,22 @@ class RunLoggers:
             for logger in self._fabric.loggers:
                 ending.callback(logger.finalize, "failed" if error else "success")
 
-    def start(self) -> None:
-        for given in loggers_in(self._given):
-            try:
-                logger = _built(given, self._folder) if isinstance(given, PlannedLogger) else given
-                self._fabric.loggers.append(logger)
+    def build(self) -> None:
+        """A logger writes nothing until it is used, so this may come before the run's checks."""
+        with _starting():
+            for one in loggers_in(self._given):
+                is_planned = isinstance(one, PlannedLogger)
+                self._fabric.loggers.append(_built(one, self._folder) if is_planned else one)
+
+    def start(self, run_id: str) -> None:
+        self._id = run_id
+        with _starting():
+            for logger in self._fabric.loggers:
                 # Fabric's CSVLogger takes none.
                 with suppress(NotImplementedError):
                     logger.log_hyperparams(shared_config(self._config))
                 # Most loggers make their folder only now.
                 logger.save()
-            except (ArgumentError, ImportError, OSError, TypeError, ValueError) as error:
-                raise InputError(f"trainer.logger cannot start: {first_line(error)}") from error
 
     def follow(self, stage: str, history: History) -> None:
         """Send what the stage has committed so far."""
@@ -82,13 +85,6 @@ class RunLoggers:
                 summary = self._numbers("main", summary_of(results))
                 logger.log_metrics(summary, step=results["rounds"])
 
-    def replay(self, histories: Mapping[str, History], results: dict[str, Any]) -> None:
-        """For a run that was complete before it was given these loggers."""
-        self.start()
-        for stage, history in histories.items():
-            self.follow(stage, history)
-        self.summarise(results)
-
     def _is_new(self, logger: Logger, stage: str, round: int) -> bool:
         sent = _sent_to(logger)
         last = sent.get((self._id, stage), 0)
@@ -110,7 +106,20 @@ class RunLoggers:
                 logger.save()
 
 
-def _built(planned: PlannedLogger, folder: Path) -> Logger:
+def stand_ins(given: Any) -> list[Logger]:
+    """For the other workers, so that a module can use `self.logger` on any."""
+    return [DummyLogger() for _ in loggers_in(given)]
+
+
+@contextmanager
+def _starting() -> Iterator[None]:
+    try:
+        yield
+    except (ArgumentError, ImportError, OSError, TypeError, ValueError) as error:
+        raise InputError(f"trainer.logger cannot start: {first_line(error)}") from error
+
+
+def _built(planned: Any, folder: Path) -> Logger:
     parser = TextParser(exit_on_error=False)
     parser.add_class_arguments(planned.cls, "own", fail_untyped=False, instantiate=False)
     parsed = parser.instantiate(parser.parse_object({"own": planned.entry(folder)["init_args"]}))

@@ -7,6 +7,7 @@ import pytest
 import yaml
 from lightning.fabric.loggers import CSVLogger as FabricCSVLogger
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger, WandbLogger
+from modules import Plain
 from support import TINY, cli, fit, results, rows, table
 
 from fl_lightning import FederatedTrainer, InputError
@@ -87,6 +88,22 @@ def test_what_cannot_log_is_refused_before_training():
     with pytest.raises(InputError, match=r"trainer\.logger cannot start"):
         fit(logger=CSVLogger("file"))
     assert not Path("run/metrics.jsonl").exists()
+
+
+class Writing(Plain):
+    def on_fit_start(self):
+        self.logger.log_metrics({"started": 1}, step=0)
+
+    def on_train_epoch_end(self):
+        self.logger.experiment.log_metrics({"visited": 1}, step=0)
+
+
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.thorough)])
+def test_a_module_can_use_its_logger_on_any_worker(devices):
+    fit(model=Writing(), rounds=1, devices=devices, logger=True)
+    file = "run/lightning_logs/version_0/metrics.csv"
+    assert len(logged(file, "started")) == 1
+    assert logged(file, "visited")
 
 
 @pytest.mark.thorough

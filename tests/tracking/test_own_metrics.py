@@ -256,8 +256,16 @@ def test_workers_change_no_value():
     assert results("1")["test"] == results("2")["test"]
 
 
+@pytest.fixture
+def one_thread():
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.mark.filterwarnings("ignore")
-def test_lightnings_trainer_monitors_the_same_scores():
+def test_lightnings_trainer_monitors_the_same_scores(one_thread):
     model = tiny_model(
         metrics={"auroc": tm.AUROC(**FIVE)}, prediction="median", lr_scheduler=ReduceLROnPlateau
     )
