@@ -59,6 +59,10 @@ nav:
   - Guides:
       - guides/install.md
       - guides/your-data.md
+      - guides/lightning.md
+      - guides/recipes.md
+      - guides/backbones.md
+      - guides/metrics.md
       - guides/choosing.md
       - guides/writing-a-method.md
       - guides/studies.md
@@ -88,6 +92,7 @@ nav:
       - api/models.md
   - Results:
       - Overview: results/index.md
+      - results/finetune.md
       - results/cpu-studies.md
       - results/ordinalprior.md
       - results/mechanisms.md

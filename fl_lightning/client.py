@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import fields, replace
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -151,15 +151,34 @@ class Client(Scored):
 
     @classmethod
     def load_from_checkpoint(
-        cls, checkpoint_path: Any, map_location: Any = None, **settings: Any
-    ) -> Any:  # type: ignore[override]
+        cls,
+        checkpoint_path: Any,
+        map_location: Any = None,
+        hparams_file: str | Path | None = None,
+        strict: bool | None = None,
+        weights_only: bool | None = None,
+        **settings: Any,
+    ) -> Self:
         """The model of a run folder's best round, or of a checkpoint, built and with its weights.
 
         Args:
             checkpoint_path: Written by a run, or by Lightning's own `Trainer`.
             map_location: The device to put the model on. By default the CPU.
+            hparams_file: As in Lightning, for a checkpoint that was made without a `FederatedData`.
+            strict: The same.
+            weights_only: The same. No other checkpoint runs code.
             **settings: Arguments of the constructor, in place of the stored ones.
         """
+        if not _loading().is_ours(checkpoint_path):
+            load = super().load_from_checkpoint
+            return load(
+                checkpoint_path, map_location, hparams_file, strict, weights_only, **settings
+            )
+        require(
+            not hparams_file and strict is not False,
+            "this checkpoint is loaded whole, with its own settings: leave out hparams_file and "
+            "strict. To take the weights that fit another model, use Client(init_from=...)",
+        )
         return _loading().load_client(cls, absolute(checkpoint_path), settings).to(map_location)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

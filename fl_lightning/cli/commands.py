@@ -155,7 +155,7 @@ class FederatedCLI(LightningCLI):
         if not isinstance(self.model, Client):
             remember(self.model, (self._get(self.config, "model") or Namespace()).as_dict())
         entries = self._get(self.config, "trainer.callbacks")
-        for entry, callback in zip(entries, self.trainer.callbacks, strict=True):
+        for entry, callback in zip(entries, cast(Any, self.trainer).callbacks, strict=True):
             if not isinstance(callback, Callback):
                 remember(callback, entry.as_dict().get("init_args", {}))
         request = Request(from_config=True, repeats=self._repeats)

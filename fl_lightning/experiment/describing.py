@@ -176,7 +176,7 @@ def _described(model: Client, name: str, value: Any) -> Any:
 def _flat(model: Client) -> dict[str, Any]:
     optimizer = describe_optimizer(model.optimizer)
     settings = settings_of(model) | {"optimizer": optimizer}
-    if factory := settings["lr_scheduler"]:
+    if factory := model._options.lr_scheduler:
         settings["lr_scheduler"] = describe_scheduler(factory, _scheduled_optimizer(model))
     return describe(settings)
 

@@ -39,7 +39,7 @@ def arrange(callbacks: Iterable[Callback | LightningCallback | str]) -> list[Any
             "trainer.callbacks takes instances of fl_lightning.hooks.Callback or of "
             f"lightning.pytorch.Callback, not {entry!r}",
         )
-    arranged = []
+    arranged: list[Any] = []
     for cls, settings in merge_settings((type(one), given_arguments(one)) for one in given).items():
         instances = [one for one in given if type(one) is cls]
         # Only ours know their arguments. A run refuses two of Lightning's with one name.

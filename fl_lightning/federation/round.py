@@ -62,6 +62,7 @@ class FederatedRound(Round):
         self.log("aggregate_seconds", aggregated - trained)
         self.metrics |= selection.validate(self.number)
         self.best_round = selection.best_round
+        self._context.trainer.end_round(self.number)
         self.stopped |= self._context.trainer.should_stop
         reseed(*self._key, "end")
         for callback in implementing(self._callbacks, "on_round_end"):
@@ -185,7 +186,7 @@ class FederatedRound(Round):
             trainer.should_stop |= stops
             if left:
                 trainer.carried.adopt(left[0])
-                trainer.global_step, trainer.client = left[1], None
+                trainer.global_step = left[1]
         # The workers have drawn different numbers, and hold different clients' weights.
         reseed(*self._key, purpose)
         context.global_model.reset_module()

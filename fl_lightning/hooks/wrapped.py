@@ -56,7 +56,7 @@ class Wrapped(Client):
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.module(_contiguous(images))
+        return self.module(contiguous(images))
 
     def features(self, images: Tensor) -> Tensor:
         with _watched([self.outlet]) as calls:
@@ -101,10 +101,10 @@ def overrides(owner: object, hook: str) -> bool:
 
 def laid_out(model: nn.Module, batch: Batch) -> Batch:
     """With images in the memory format that the model needs."""
-    return batch if getattr(model, "_channels_last", True) else (_contiguous(batch[0]), batch[1])
+    return batch if getattr(model, "_channels_last", True) else (contiguous(batch[0]), batch[1])
 
 
-def _contiguous(images: Tensor) -> Tensor:
+def contiguous(images: Tensor) -> Tensor:
     # Grey images pass for contiguous with either layout's strides, which convolutions go by.
     return images.clone(memory_format=torch.contiguous_format)
 
@@ -168,5 +168,6 @@ def _without(module: nn.Module, layer: nn.Module | None) -> nn.Module:
         vars(holder)[register] = vars(module)[register]
     for name, child in module._modules.items():
         if child is not None and child is not layer:
-            holder._modules[name] = _without(child, layer) if layer in child.modules() else child
+            holds_it = any(one is layer for one in child.modules())
+            holder._modules[name] = _without(child, layer) if holds_it else child
     return holder

@@ -2,11 +2,13 @@
 
 import io
 import json
+from functools import partial
 from pathlib import Path
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.export import Dim
 
 from fl_lightning import __version__
 from fl_lightning._base.console import say
@@ -16,6 +18,7 @@ from fl_lightning.client import Client
 from fl_lightning.data import decoding
 from fl_lightning.errors import InputError, first_line, listing, require
 from fl_lightning.federation.checkpoints import Checkpoint
+from fl_lightning.hooks.wrapped import Wrapped, contiguous, unwrapped
 
 PROMISE = {
     "input": "float32 of shape (N, C, H, W), with values in [0, 1]. The program normalises them",
@@ -26,11 +29,14 @@ PROMISE = {
 class Grader(nn.Module):
     def __init__(self, model: Client) -> None:
         super().__init__()
-        self.model = model
+        self.model = unwrapped(model)
+        self._probabilities, self._decide = model.head.probabilities, model.decide
+        self._channels_last = model._channels_last
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        probabilities = self.model.head.probabilities(self.model(images))
-        return probabilities, self.model.decide(probabilities)
+        images = images if self._channels_last else contiguous(images)
+        probabilities = self._probabilities(self.model(images))
+        return probabilities, self._decide(probabilities)
 
 
 def export_model(checkpoint: Checkpoint, model: Client, folder: Path, overwrite: bool) -> Path:
@@ -62,11 +68,18 @@ def write_bundle(checkpoint: Checkpoint, model: Client, folder: Path, overwrite:
         "batch_size": checkpoint["config"]["data"]["batch_size"],
         "program": PROMISE,
     }
+    if isinstance(model, Wrapped):
+        # Its `forward` does all of these.
+        about |= {"mean": 0.0, "std": 1.0, "backbone": type(model.module).__name__, "head": None}
     text = json.dumps(about, indent=2) + "\n"
     # Neither format takes channels-last tensors, and safetensors no shared ones.
     for parameter in model.parameters():
         parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
-    state = {name: tensor.contiguous().clone() for name, tensor in model.state_dict().items()}
+    state = {
+        name: tensor.contiguous().clone()
+        for name, tensor in unwrapped(model).state_dict().items()
+        if isinstance(tensor, Tensor)
+    }
     files["model.pt2"] = _program(model, checkpoint["preprocessing"]["shape"])
     files["model.safetensors"] = safetensors.torch.save(state, {"model.json": text})
     files["model.json"] = text.encode()
@@ -89,8 +102,7 @@ def _program(model: Client, shape: tuple[int, ...]) -> bytes:
     grader, saved = Grader(model).eval(), io.BytesIO()
     images = torch.rand(3, *shape, generator=torch.Generator().manual_seed(0))
     try:
-        any_batch = ({0: torch.export.Dim.DYNAMIC},)
-        program = torch.export.export(grader, (torch.zeros(2, *shape),), dynamic_shapes=any_batch)
+        program = _for_any_batch(grader, torch.zeros(2, *shape))
         # A forward pass that depends on the batch in plain Python would export without complaint.
         for batch in (images, images[:1]):
             theirs, ours = program.module()(batch)[0], grader(batch)[0]
@@ -103,3 +115,14 @@ def _program(model: Client, shape: tuple[int, ...]) -> bytes:
         node.meta.pop("stack_trace", None)
     torch.export.save(program, saved)
     return saved.getvalue()
+
+
+def _for_any_batch(grader: Grader, images: Tensor) -> torch.export.ExportedProgram:
+    from torch._dynamo.exc import UserError  # Slow to import.
+
+    export = partial(torch.export.export, grader, (images,), dynamic_shapes=({0: Dim.DYNAMIC},))
+    try:
+        return export()
+    except UserError:
+        # Python's own `len(x)` fixes the batch's size. The strict tracer follows it.
+        return export(strict=True)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fl_lightning._base.configurable import class_path, given_arguments
+from fl_lightning._base.files import absolute
 from fl_lightning._base.storage import load_tensors
 from fl_lightning.client import Client
 from fl_lightning.data.module import FederatedData
@@ -27,14 +28,21 @@ def add_header(checkpoint: dict[str, Any], model: Client, data: FederatedData) -
     }
 
 
+def is_ours(path: object) -> bool:
+    """Whether it names a run, a run's checkpoint, or one with our header."""
+    if not isinstance(path, str | Path):
+        return False
+    with suppress(InputError):
+        return absolute(path).is_dir() or not {HEADER, "stage"}.isdisjoint(
+            load_tensors(absolute(path))
+        )
+    return False
+
+
 def load_client(cls: type[Client], path: Path, settings: dict[str, Any]) -> Client:
     checkpoint = load_tensors(path) if path.is_file() else {}
-    is_lightnings = "pytorch-lightning_version" in checkpoint and "stage" not in checkpoint
-    if is_lightnings:
-        require(HEADER in checkpoint, f"{path} was not saved from a Client with a FederatedData")
-        checkpoint = checkpoint[HEADER] | checkpoint
-    else:
-        checkpoint = load_model_checkpoint(path)
+    is_lightnings = HEADER in checkpoint
+    checkpoint = checkpoint[HEADER] | checkpoint if is_lightnings else load_model_checkpoint(path)
     stored = None
     with suppress(*[InputError] * bool(settings)):
         stored = rebuild(Client, checkpoint, "model")

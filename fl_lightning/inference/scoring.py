@@ -78,6 +78,7 @@ def _report(
         "main", model, checkpoint["round"], (), checkpoint["config"]["trainer"]["local_epochs"]
     )
     trainer = StandInTrainer(stage, Recipe(), checkpoint["folder"], workers.precision)
+    trainer.global_step = checkpoint.get("global_step", 0)
     with trainer.attached():
         own = OwnEvaluation(
             "test" if split == "test" else "validation", model, trainer, samples, workers

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import multiprocessing
 import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -74,6 +75,13 @@ class Hardware:
 
     def local_workers(self, useful: int) -> int:
         """Unless told, one worker per GPU or per `threads` cores, while each has a client."""
+        if multiprocessing.current_process().daemon:
+            require(
+                self.devices in (None, 1),
+                "a process of a multiprocessing.Pool may start no workers: set devices=1, or use "
+                "concurrent.futures.ProcessPoolExecutor",
+            )
+            return 1
         if self.devices is not None:
             return self.devices
         fitting = torch.cuda.device_count() if self.uses_cuda else available_cores() // self.threads

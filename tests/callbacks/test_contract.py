@@ -10,6 +10,7 @@ import pytest
 import torch
 from cases import thorough, thorough_but
 from method_cases import METHODS, TOGETHER, made
+from option_cases import OPTIONS
 from support import assert_same_run, checkpoint, fit, rows, tiny_data, tiny_model
 from torch import nn
 
@@ -72,6 +73,16 @@ def test_workers_and_interruptions_change_nothing(case, cohort, fedavg):
     assert_same_run("parts", "whole")
     is_neutral = case == "FedAvg" or (case == "CUCB" and cohort is None)
     assert (results["weights_sha256"] == fedavg(case, cohort)) == is_neutral
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", OPTIONS)
+def test_options_give_the_same_bits_on_two_workers_and_after_a_resume(options):
+    run = partial(fit, clients_per_round=3, rounds=4)
+    run("whole", **options())
+    run("parts", **options(), devices=2, rounds=2)
+    run("parts", **options(), devices=2)
+    assert_same_run("parts", "whole")
 
 
 class Pretrained(SmallNet):

@@ -59,7 +59,7 @@ class OwnSteps(Plain):
         (2 * loss).backward()
 
     def configure_gradient_clipping(self, optimizer, *_, **__):
-        self.clip_gradients(optimizer, 0.05, "value")
+        self.clip_gradients(optimizer, 0.05, "norm")
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters())

@@ -1,6 +1,7 @@
 """Every method, head and backbone on CUDA, and the commands that use their checkpoints."""
 
 from functools import partial
+from itertools import cycle
 
 import pretend
 import pytest
@@ -8,6 +9,7 @@ import torch
 from cuda_support import BACKENDS, PRECISIONS, on_cuda
 from host_waits import NoWaiting
 from method_cases import METHODS, TOGETHER, made
+from option_cases import OPTIONS
 from support import (
     assert_same_run,
     checkpoint,
@@ -48,6 +50,15 @@ def test_a_method_resumes_with_the_same_bits(method):
     run("whole", callbacks=made(method))
     run("parts", callbacks=made(method), rounds=2)
     run("parts", callbacks=made(method))
+    assert_same_run("parts", "whole")
+
+
+@pytest.mark.parametrize(("options", "precision"), [*zip(OPTIONS, cycle(PRECISIONS[::-1]))])
+def test_options_give_the_same_bits_on_two_workers(options, precision):
+    run = partial(on_cuda, clients_per_round=3, precision=precision)
+    run("whole", **options())
+    run("parts", **options(), devices=2, rounds=2)
+    run("parts", **options())
     assert_same_run("parts", "whole")
 
 

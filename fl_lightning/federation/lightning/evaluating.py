@@ -40,21 +40,21 @@ class OwnEvaluation:
         )
         moments = ("start", "epoch_start", "epoch_end", "end", "model_eval")
         is_heard = self._of_batches or trainer.has(*(f"on_{kind}_{one}" for one in moments))
-        self._is_wanted = is_heard and len(samples) > 0
+        self.is_wanted = is_heard and len(samples) > 0
 
     def names(self) -> list[str]:
         """What it will log, from Lightning's sanity check on a few batches."""
-        if not self._is_wanted:
+        if not self.is_wanted:
             return []
         with attribute_set(self._trainer, "sanity_checking", True):
             return list(self._workers.on_main(self._sanity_check))
 
     def __call__(self, round: int, scores: Mapping[str, float]) -> dict[str, float]:
         """What the module logs. Its hooks find `scores` in `trainer.callback_metrics`."""
-        if not self._is_wanted:
+        if not self.is_wanted:
             return {}
         trainer = self._trainer
-        trainer.round, trainer.current_epoch = round, round * trainer.local_epochs - 1
+        self._trainer.end_round(round)
 
         def run() -> tuple[dict[str, float], dict[str, Any], bool]:
             with trainer.carried.set_aside() as changes:
@@ -64,6 +64,13 @@ class OwnEvaluation:
         logged, changes, trainer.should_stop = self._workers.on_main(run)
         trainer.carried.adopt(changes)
         return logged
+
+    def alone(self, round: int) -> dict[str, float]:
+        """On this worker, for a client's own model. What the hooks change is undone."""
+        self._trainer.end_round(round)
+        trainer = self._trainer
+        with trainer.carried.set_aside(), attribute_set(trainer, "should_stop", False):
+            return self._run({}, None) if self.is_wanted else {}
 
     def added_to(self, evaluation: Evaluation, round: int) -> Evaluation:
         logged = {key.partition("/")[2]: value for key, value in self(round, {}).items()}

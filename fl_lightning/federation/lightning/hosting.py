@@ -1,8 +1,9 @@
-"""The hooks that run once in a fit, on every worker."""
+"""Fitting a user's module into a run: the hooks around the fit, its validation, and a rehearsal."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+import numpy as np
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
 from fl_lightning._base.seeding import reseed
@@ -10,9 +11,12 @@ from fl_lightning.client import Client
 from fl_lightning.data.prepared import TrainingData
 from fl_lightning.errors import require
 from fl_lightning.federation.context import StageContext
+from fl_lightning.federation.lightning.evaluating import OwnEvaluation
 from fl_lightning.federation.lightning.refusals import notes_on, require_served
 from fl_lightning.federation.lightning.schedule import monitored
-from fl_lightning.federation.lightning.stand_in import StandInTrainer
+from fl_lightning.federation.lightning.stand_in import OWN, StandInTrainer
+from fl_lightning.federation.personal import is_personal_only, map_personal_models
+from fl_lightning.federation.selection import OwnScores
 from fl_lightning.federation.visit import Visit
 from fl_lightning.hooks.wrapped import Wrapped
 
@@ -33,6 +37,24 @@ def hosted(trainer: StandInTrainer, seed: int) -> Iterator[None]:
             raise
 
 
+def own_validation(context: StageContext, data: TrainingData) -> tuple[OwnScores, list[str]]:
+    """What gives the module's own validation scores of a round, and their keys."""
+    model, trainer, workers = context.module, context.trainer, context.workers
+    whole = OwnEvaluation("validation", model, trainer, data.validation, workers)
+
+    def of_a_client(visit: Visit) -> dict[str, float]:
+        own = OwnEvaluation("validation", model, trainer, visit.validation, workers)
+        return own.alone(visit.round)
+
+    def mean_over_clients(round: int, _: Mapping[str, float]) -> dict[str, float]:
+        logged = map_personal_models(context, data, round, of_a_client).values()
+        keys = dict.fromkeys(key for own in logged for key in own)
+        return {key: float(np.mean([own[key] for own in logged if key in own])) for key in keys}
+
+    is_personal = whole.is_wanted and is_personal_only(context.stage.callbacks)
+    return mean_over_clients if is_personal else whole, whole.names()
+
+
 def rehearse(
     context: StageContext, data: TrainingData, keys: Sequence[str], mode: str
 ) -> list[str]:
@@ -46,6 +68,11 @@ def rehearse(
     client = min(data.clients, key=lambda one: len(data.clients[one].train))
     schedule = Visit(context, 1, client, data.clients[client], "rehearsal", True).schedule()
     notes = notes_on(trainer.lightning_module)
+    notes += [
+        f"The model's own {key.replace(OWN, 'val/')} is logged as {key}, beside the shipped score"
+        for key in keys
+        if key.startswith(OWN) and key != trainer.monitor
+    ]
     for config in schedule.configs:
         scheduler = getattr(config.scheduler, "after", None) or config.scheduler
         if config.reduce_on_plateau and "train" not in str(config.monitor):

@@ -19,9 +19,10 @@ from fl_lightning.hooks.wrapped import Wrapped, overrides, unwrapped
 
 def model_entries(model: nn.Module, trainer: StandInTrainer) -> dict[str, Any]:
     own = unwrapped(model)
-    entries = {"state_dict": dict(own.state_dict())}
+    entries: dict[str, Any] = {"state_dict": dict(own.state_dict())}
     if isinstance(model, Wrapped):
         entries |= {"additions": dict(model.additions.state_dict()), **_for_lightning(own, trainer)}
+    entries["global_step"] = trainer.global_step
     if trainer.carried.state:
         entries["carried"] = trainer.carried.state
     trainer.call("on_save_checkpoint", entries)
@@ -31,6 +32,7 @@ def model_entries(model: nn.Module, trainer: StandInTrainer) -> dict[str, Any]:
 
 def restore_model(model: nn.Module, trainer: StandInTrainer, checkpoint: dict[str, Any]) -> None:
     trainer.carried.restore(checkpoint.get("carried", {}))
+    trainer.global_step = checkpoint.get("global_step", 0)
     trainer.call("on_load_checkpoint", checkpoint)
     load_state(unwrapped(model), checkpoint["state_dict"])
     if isinstance(model, Wrapped):
@@ -48,10 +50,9 @@ def load_for_use(model: Client, checkpoint: Mapping[str, Any]) -> None:
 
 
 def _for_lightning(own: Any, trainer: StandInTrainer) -> dict[str, Any]:
-    entries = {
+    entries: dict[str, Any] = {
         "pytorch-lightning_version": lightning.__version__,
-        "epoch": trainer.round * trainer.local_epochs - 1,
-        "global_step": trainer.global_step,
+        "epoch": trainer.current_epoch,
     }
     # Others, such as whole layers, have to be given to `load_from_checkpoint` again.
     plain = {}
@@ -59,5 +60,6 @@ def _for_lightning(own: Any, trainer: StandInTrainer) -> dict[str, Any]:
         with suppress(InputError):
             require_storable(value, name)
             plain[name] = value
-    named = {own.CHECKPOINT_HYPER_PARAMS_NAME: own._hparams_name} if own._hparams_name else {}
-    return entries | {own.CHECKPOINT_HYPER_PARAMS_KEY: plain} | named
+    if holder := getattr(own, "_hparams_name", None):
+        entries[own.CHECKPOINT_HYPER_PARAMS_NAME] = holder
+    return entries | {own.CHECKPOINT_HYPER_PARAMS_KEY: plain}

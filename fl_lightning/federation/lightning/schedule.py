@@ -2,7 +2,9 @@
 
 import inspect
 import math
+import warnings
 from collections.abc import Mapping
+from contextlib import nullcontext
 from copy import deepcopy
 from typing import Any
 
@@ -17,6 +19,7 @@ from torch.optim import Optimizer, SparseAdam
 
 from fl_lightning.errors import InputError, first_line, listing, require
 from fl_lightning.federation.lightning.stand_in import StandInTrainer
+from fl_lightning.hooks.wrapped import overrides
 from fl_lightning.models.optimizers import fuse
 from fl_lightning.runtime.switches import attribute_set
 
@@ -125,7 +128,10 @@ def _configured(module: Any, trainer: StandInTrainer) -> tuple[Optimizer, list[L
     with attribute_set(trainer, "current_epoch", 0), attribute_set(trainer, "global_step", 0):
         try:
             optimizers, schedulers, monitor = _configure_optimizers(module.configure_optimizers())
-            configs = _configure_schedulers_automatic_opt(schedulers, monitor)
+            # Lightning warns of OneCycleLR by epochs, which is how a `Client` is meant to step it.
+            is_own = overrides(module, "configure_optimizers")
+            with nullcontext() if is_own else warnings.catch_warnings(action="ignore"):
+                configs = _configure_schedulers_automatic_opt(schedulers, monitor)
         except (MisconfigurationException, ValueError) as error:
             raise InputError(f"{origin}: {first_line(error)}") from error
     require(

@@ -27,6 +27,8 @@ from fl_lightning.hooks.wrapped import overrides, unwrapped
 from fl_lightning.runtime.switches import attribute_set
 
 ROW_GROUPS = ("train/", "val/", "personal/")
+# Stands before what the module logs under the name of a shipped score.
+OWN = "val/own_"
 
 
 class StandInTrainer:
@@ -109,15 +111,19 @@ class StandInTrainer:
         for callback in self.callbacks:
             getattr(callback, hook)(self, self.lightning_module, *arguments)
 
+    def end_round(self, round: int) -> None:
+        """The counters for what follows the clients' training."""
+        self.client, self.round, self.current_epoch = None, round, round * self.local_epochs - 1
+
     def remember(self, row: Mapping[str, Any]) -> None:
         """A row that was read from its file has null for NaN."""
-        self.past.append(
-            {
-                key: float("nan") if value is None else value
-                for key, value in row.items()
-                if key.startswith(ROW_GROUPS) and not isinstance(value, list | dict | str)
-            }
-        )
+        scores = {
+            key: float("nan") if value is None else value
+            for key, value in row.items()
+            if key.startswith(ROW_GROUPS) and not isinstance(value, list | dict | str)
+        }
+        own = {key.replace(OWN, "val/"): scores[key] for key in scores if key.startswith(OWN)}
+        self.past.append(scores | own)
 
     @contextmanager
     def attached(self) -> Iterator[None]:

@@ -1,0 +1,58 @@
+"""The options of training, as the contract runs them on CPUs and on GPUs. Several share a run."""
+
+from functools import partial
+
+import torch
+from method_cases import made
+from modules import Busy, Noise, seeded
+from support import tiny_data, tiny_model
+from torch.optim import lr_scheduler
+from torch.utils.data import TensorDataset
+from torchmetrics import AUROC
+from torchvision.transforms import v2
+
+from fl_lightning import FederatedTrainer
+from fl_lightning.data import Natural
+from fl_lightning.models import Focal
+
+CLIPPED = {"gradient_clip_val": 0.5, "accumulate_grad_batches": 2}
+
+
+def own_module():
+    callbacks = [Noise(), *made("FedLC+MOON+FedSAM")]
+    model = seeded(Busy, dropout=0.2)
+    return {"model": model, "callbacks": callbacks, "monitor": "val_loss", **CLIPPED}
+
+
+def recipe():
+    model = tiny_model(
+        lr_scheduler=partial(lr_scheduler.CosineAnnealingLR, T_max=3),
+        warmup_rounds=1,
+        head_lr=0.01,
+        class_weights="balanced",
+        metrics={"auroc": AUROC("multiclass", num_classes=5)},
+    )
+    steps = {"local_steps": 3, "keep_optimizer_state": True, "gradient_clip_algorithm": "value"}
+    return {"model": model, "monitor": "val/auroc", **steps, **CLIPPED}
+
+
+def own_data():
+    noise = torch.Generator().manual_seed(0)
+    sites = {
+        name: TensorDataset(torch.rand(size, 1, 12, 12, generator=noise), torch.arange(size) % 5)
+        for name, size in zip("abcd", (20, 30, 40, 25), strict=True)
+    }
+    data = tiny_data(
+        source=sites, partition=Natural(), augmentation=v2.RandomRotation(10), sampling="balanced"
+    )
+    return {"model": tiny_model(head=Focal()), "data": data}
+
+
+def warm_start():
+    FederatedTrainer(rounds=1, devices=1, accelerator="cpu", run_dir="first").fit(
+        tiny_model(norm="group"), tiny_data(), 1
+    )
+    return {"model": tiny_model(init_from="first", norm="group", freeze=["backbone.layers.0."])}
+
+
+OPTIONS = [own_module, recipe, own_data, warm_start]
