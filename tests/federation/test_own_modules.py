@@ -290,7 +290,8 @@ def test_a_data_modules_own_loader_is_refused():
 
 def test_a_module_without_a_last_linear_layer_has_its_logits_adjusted():
     for run, methods in (("plain", []), ("adjusted", [FedLC()])):
-        fit(run, seeded(variant, forward=pooled), callbacks=methods, rounds=1)
+        module = seeded(variant, forward=pooled, training_step=Twin.training_step)
+        fit(run, module, callbacks=methods, rounds=1)
     assert results("plain")["weights_sha256"] != results("adjusted")["weights_sha256"]
 
 

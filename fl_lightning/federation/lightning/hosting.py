@@ -18,7 +18,7 @@ from fl_lightning.federation.lightning.stand_in import OWN, StandInTrainer
 from fl_lightning.federation.personal import is_personal_only, map_personal_models
 from fl_lightning.federation.selection import OwnScores
 from fl_lightning.federation.visit import Visit
-from fl_lightning.hooks.wrapped import Wrapped
+from fl_lightning.hooks.wrapped import Wrapped, overrides
 
 
 @contextmanager
@@ -73,12 +73,13 @@ def rehearse(
         for key in keys
         if key.startswith(OWN) and key != trainer.monitor
     ]
+    is_own = overrides(trainer.lightning_module, "configure_optimizers")
     for config in schedule.configs:
         scheduler = getattr(config.scheduler, "after", None) or config.scheduler
         if config.reduce_on_plateau and "train" not in str(config.monitor):
             key = monitored(config, dict.fromkeys([*keys, "train/loss"]))
             require(
-                key != trainer.monitor or getattr(scheduler, "mode", mode) == mode,
+                is_own or key != trainer.monitor or getattr(scheduler, "mode", mode) == mode,
                 f"{key} is best at its {mode}, so the scheduler needs mode={mode}",
             )
         if type(scheduler) is CosineAnnealingLR and config.interval == "epoch":
