@@ -124,7 +124,8 @@ class Client(Scored):
         if name == "prediction":
             require(value in (*RULES, "auto"), f"{name} must be mode, median or auto, not {value}")
         is_free = CONSTRUCTED in vars(self) and name not in members(self)
-        if name in OPTIONS and is_free and not isinstance(value, Tensor | nn.Module):
+        is_layer = isinstance(value, Tensor | nn.Module) and type(self) is not Client
+        if name in OPTIONS and is_free and not is_layer:
             name, value = "_options", replace(self._options, **{name: value})
         super().__setattr__(name, value)
 

@@ -13,6 +13,7 @@ from lightning.pytorch import LightningModule
 
 from fl_lightning._base.configurable import construct_again
 from fl_lightning._base.files import absolute
+from fl_lightning._base.formats import FIRST_REVISION
 from fl_lightning._base.plain_numbers import plain
 from fl_lightning.client import Client
 from fl_lightning.data.module import FederatedData, prepare
@@ -20,6 +21,7 @@ from fl_lightning.data.prepared import PreparedData
 from fl_lightning.errors import require, require_at_least
 from fl_lightning.experiment.describing import identify, with_input
 from fl_lightning.experiment.identity import Experiment
+from fl_lightning.experiment.logger_config import loggers_in
 from fl_lightning.experiment.methods import arrange, in_running_order
 from fl_lightning.experiment.traces import Trace, process_kept, traced
 from fl_lightning.federation.checkpoints import Checkpoint
@@ -35,6 +37,7 @@ from fl_lightning.inference.checkpoint import load_model_checkpoint
 from fl_lightning.inference.predicting import NewImages, predict_images
 from fl_lightning.inference.rebuilding import is_proven, trained_model
 from fl_lightning.inference.scoring import score_split
+from fl_lightning.models.options import Options
 from fl_lightning.runtime.hardware import Hardware
 from fl_lightning.runtime.placement import find_placement
 from fl_lightning.tracking.folder import RunFolder
@@ -181,6 +184,7 @@ class FederatedTrainer:
             process_group_backend in BACKENDS,
             f"process_group_backend must be gloo or nccl, not {process_group_backend!r}",
         )
+        loggers_in(logger)
         self.rounds = rounds
         self.local_epochs = local_epochs
         self.clients_per_round = clients_per_round
@@ -367,12 +371,14 @@ class FederatedTrainer:
         like: PreparedData | None = None,
         processes: int = 1,
     ) -> Run:
-        require_runnable(model, datamodule)
         experiment, folder = self._place(model, datamodule, seed, processes)
+        methods = [one for one in self.callbacks if isinstance(one, Callback)]
+        is_as_first = experiment.revision == FIRST_REVISION and methods == self.callbacks
+        if calls_hooks := not (is_as_first and _is_a_released_subclass(model)):
+            require_runnable(model, datamodule)
         data = prepare(datamodule, seed, like, revision=experiment.revision)
         experiment = replace(experiment, data_sha256=data.sha256)
         experiment = with_input(experiment, "the test images' sites", data.sites("test"))
-        methods = [one for one in self.callbacks if isinstance(one, Callback)]
         return Run(
             experiment=experiment,
             model=as_client(model),
@@ -395,6 +401,7 @@ class FederatedTrainer:
                 self.gradient_clip_algorithm,
                 self.keep_optimizer_state or self.centralized,
                 self.monitor,
+                calls_hooks,
             ),
             monitor_mode=self.monitor_mode,
             logger=self.logger,
@@ -463,6 +470,11 @@ class FederatedTrainer:
             self.tf32,
             self.process_group_backend,
         ).tried(local_rank)
+
+
+def _is_a_released_subclass(model: LightningModule) -> bool:
+    """Of `Client`, with only the settings that the first revision had."""
+    return isinstance(model, Client) and type(model) is not Client and model._options == Options()
 
 
 def _if_given(path: str | Path | None) -> Path | None:

@@ -10,7 +10,7 @@ import yaml
 from support import TINY, tiny_data, tiny_model
 
 from fl_lightning import FederatedTrainer
-from fl_lightning.evaluation.scores import SCORES, confusion_matrix, per_class_recall
+from fl_lightning._base.scores import SCORES, confusion_matrix, per_class_recall
 from fl_lightning.experiment.describing import describe_run
 from fl_lightning.report import command as report_command
 from fl_lightning.study import sweep as sweep_command

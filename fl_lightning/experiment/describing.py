@@ -28,6 +28,12 @@ from fl_lightning.client import Client, settings_of
 from fl_lightning.data.module import FederatedData
 from fl_lightning.errors import InputError, first_line, require
 from fl_lightning.experiment.identity import Experiment
+from fl_lightning.experiment.logger_config import describe_loggers
+from fl_lightning.experiment.metric_config import (
+    beyond_config,
+    describe_metrics,
+    own_metric_classes,
+)
 from fl_lightning.experiment.named_files import hash_named_files
 from fl_lightning.experiment.objects import Inventory
 from fl_lightning.experiment.settings import Config
@@ -68,6 +74,10 @@ def identify(trainer: Any, model: LightningModule, data: FederatedData, seed: in
 
 def _add_factories(inventory: Inventory, model: Client) -> None:
     inventory.code.append(type(trial_optimizer(model.optimizer)))
+    inventory.code += sorted(own_metric_classes(model._options.metrics), key=class_path)
+    for name, metric in beyond_config(model._options.metrics).items():
+        inventory.add_beyond_config(f"model.metrics.{name}", metric)
+    settings["metrics"] = describe_metrics(settings["metrics"])
     if factory := model._options.lr_scheduler:
         scheduler, arguments = trial_scheduler(factory, _scheduled_optimizer(model))
         inventory.code.append(type(scheduler))
@@ -90,7 +100,9 @@ def describe_run(trainer: object, model: LightningModule, data: FederatedData, s
     ours = next(cls for cls in type(trainer).__mro__ if cls.__module__ == "fl_lightning.trainer")
     return {
         "seed_everything": seed,
-        "trainer": describe(attributes_of(trainer, ours)),
+        "trainer": describe(
+            attributes_of(trainer, ours) | {"logger": describe_loggers(trainer.logger)}
+        ),
         "model": describe_model(model),
         "data": describe_data(data),
     }
@@ -170,6 +182,8 @@ def _described(model: Client, name: str, value: Any) -> Any:
         return describe_optimizer(value)
     if name == "lr_scheduler" and callable(value):
         return describe_scheduler(value, _scheduled_optimizer(model))
+    if name == "metrics" and value is not None and model._options.metrics:
+        return describe_metrics(model._options.metrics)
     return describe(value)
 
 

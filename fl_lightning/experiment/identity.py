@@ -165,9 +165,12 @@ def config_says_all(experiment: Experiment) -> bool:
 
 def is_shipped_model(config: Config) -> bool:
     model = config["model"]
-    return "class_path" not in model and all(
-        model[part]["class_path"].startswith("fl_lightning.") for part in ("backbone", "head")
-    )
+    if "class_path" in model:
+        return False
+    paths = [model[part]["class_path"] for part in ("backbone", "head")]
+    # These two take their layers and their normalisation from files.
+    is_from_files = short_name(paths[0]) in ("Timm", "Transformers")
+    return not is_from_files and all(path.startswith("fl_lightning.") for path in paths)
 
 
 def _leaves(config: Config) -> Iterator[Leaf]:

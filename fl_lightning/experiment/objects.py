@@ -70,6 +70,8 @@ class Inventory:
             left_out |= _implied_by_settings(part)
             own = {name: one for name, one in arguments.items() if name in held and name in OPTIONS}
             arguments |= settings_of(part) | own
+            # `identify` adds those that the config cannot give.
+            left_out |= {"metrics"} - held.keys()
         for name in sorted((arguments.keys() | held.keys()) - left_out):
             where, value = f"{path}.{name}", held.get(name, arguments.get(name))
             is_said = name in arguments and _is_in_config(arguments[name])

@@ -70,6 +70,7 @@ class _Record:
 
     attributes: dict[Slot, tuple[Any, Any, str | None]] = field(default_factory=dict)
     tensors: list[_Trained] = field(default_factory=list)
+    was_frozen: bool = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copies and saved models do without it."""
@@ -102,6 +103,7 @@ class Snapshot:
 
     def __init__(self, owner: object, note: str = BEFORE_FIT) -> None:
         self._owner, self._note = owner, note
+        self._was_frozen = _is_frozen(owner)
         self._spared: dict[Slot, Tensor] = {}
         self._values = _slots(owner)
         self._copies = _copies(owner, self._values)
@@ -145,6 +147,7 @@ class Snapshot:
             elif (was_altered := self._was_altered(slot)) or after is not before:
                 start = self._copies[slot] if was_altered else before
                 record.attributes[slot] = start, after, _hash(after) if after is before else None
+        record.was_frozen = self._was_frozen
         if record.attributes or record.tensors:
             vars(self._owner)[self._note] = record
 
@@ -153,6 +156,21 @@ class Snapshot:
 
     def _tables(self) -> list[dict[Slot, Any]]:
         return [self._values, self._copies, self._tensors]
+
+
+def frozen_since(model: nn.Module) -> list[nn.Module]:
+    """The layers in eval mode, of parts that the user has frozen since their last fit."""
+    return [
+        layer
+        for part in model.modules()
+        if (record := vars(part).get(BEFORE_FIT)) and not record.was_frozen and _is_frozen(part)
+        for layer in part.modules()
+        if not (part.training or layer.training)
+    ]
+
+
+def _is_frozen(owner: object) -> bool:
+    return isinstance(owner, nn.Module) and not any(p.requires_grad for p in owner.parameters())
 
 
 def undo_attributes(owner: object, note: str) -> list[_Trained]:

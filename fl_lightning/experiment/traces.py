@@ -23,6 +23,7 @@ from fl_lightning._base.seeding import generators_kept
 from fl_lightning.client import Client
 from fl_lightning.experiment.snapshots import (
     Snapshot,
+    frozen_since,
     is_lazy,
     owners,
     undo_attributes,
@@ -75,6 +76,13 @@ class Trace:
             yield
 
     def _take_back(self) -> None:
+        # A fit leaves eval mode behind, so a call of `eval` since then does not show.
+        resting = frozen_since(self._model)
+        self._undo()
+        for layer in resting:
+            layer.training = False
+
+    def _undo(self) -> None:
         seen: set[int] = set()
         for name, part, note in self._parts():
             # An owner comes first, since it may lead to another run's objects until it is set back.

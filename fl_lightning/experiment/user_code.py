@@ -19,7 +19,9 @@ from fl_lightning._base.members import LIBRARIES, is_users, is_users_module
 from fl_lightning.client import Client
 from fl_lightning.data.module import FederatedData
 from fl_lightning.experiment.helper_files import helper_files, source_in
+from fl_lightning.experiment.metric_config import own_metric_classes
 from fl_lightning.experiment.settings import FRACTION, REACHED, VARIABLE
+from fl_lightning.models.hub import HubBackbone
 from fl_lightning.models.optimizers import trial_optimizer
 
 PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"
@@ -31,11 +33,17 @@ ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 def user_classes(model: nn.Module, data: FederatedData, callbacks: list[Any]) -> set[type]:
     optimizer = trial_optimizer(model.optimizer) if isinstance(model, Client) else None
     parts = data.source, data.partition, data.augmentation, optimizer
-    return {
+    # A library's layers that `build` puts in are there in a second fit, and not in the first.
+    gains_layers = isinstance(model, Client) and (
+        model._options.lora_rank or isinstance(model.backbone, HubBackbone)
+    )
+    metrics = model._options.metrics if isinstance(model, Client) else None
+    return own_metric_classes(metrics) | {
         cls
         for part in [*components([model, parts, callbacks]), *callbacks]
         for cls in type(part).__mro__
         if cls.__module__.partition(".")[0] not in LIBRARIES | sys.stdlib_module_names
+        and (is_users(cls) or not gains_layers)
     }
 
 

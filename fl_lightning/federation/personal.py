@@ -12,6 +12,7 @@ from fl_lightning.evaluation.scoring import evaluate, scorer_of
 from fl_lightning.federation.checkpoints import save_checkpoint
 from fl_lightning.federation.context import StageContext
 from fl_lightning.federation.global_model import weights_sha256
+from fl_lightning.federation.lightning.evaluating import OwnEvaluation, with_logged
 from fl_lightning.federation.lightning.saving import model_entries
 from fl_lightning.federation.visit import Visit
 from fl_lightning.hooks import Callback
@@ -66,6 +67,8 @@ class PersonalTest:
             outcome["val"] = validation.scores()
         test, sites = self._test
         evaluation = evaluate(visit.module, test, workers, False, self._scorer)
+        own_test = OwnEvaluation("test", visit.module, self.context.trainer, test, workers)
+        evaluation = with_logged(evaluation, own_test.alone(visit.round))
         outcome["test"] = {"loss": evaluation.loss} | evaluation.report()
         # The other clients' sites have models of their own.
         others = set(self.header["clients"]) - {name} if self.data.natural else set()

@@ -11,3 +11,5 @@ class Recipe:
     gradient_clip_algorithm: str = "norm"
     keeps_optimizer: bool = False
     monitor: str = "train/loss"
+    # The first revision called a module's `training_step` alone, and its counters stayed at 0.
+    calls_hooks: bool = True

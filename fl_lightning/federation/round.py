@@ -35,7 +35,7 @@ class FederatedRound(Round):
         self.weights = {}
         self.reports = {}
         self.metrics = {"round": number, "bytes_up": 0, "bytes_down": 0}
-        self.model_bytes = sum(tensor.nbytes for tensor in self.global_weights.values())
+        self.model_bytes = context.global_model.nbytes
         self.best_round = 0
         self.stopped = False
         self._context = context

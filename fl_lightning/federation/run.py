@@ -27,7 +27,7 @@ from fl_lightning.federation.compatibility import check_compatible, check_rebala
 from fl_lightning.federation.context import StageContext
 from fl_lightning.federation.global_model import GlobalModel, make_resident, weights_sha256
 from fl_lightning.federation.lightning.evaluating import OwnEvaluation
-from fl_lightning.federation.lightning.hosting import hosted, rehearse
+from fl_lightning.federation.lightning.hosting import hosted, own_validation, rehearse
 from fl_lightning.federation.lightning.refusals import with_own_callbacks
 from fl_lightning.federation.lightning.stand_in import StandInTrainer
 from fl_lightning.federation.personal import PersonalTest, is_personal_only, map_personal_models
@@ -183,6 +183,7 @@ class Run:
         recipe, callbacks = Recipe(keeps_optimizer=self.centralized), []
         if stage.name == "main":
             recipe = self.recipe
+        if stage.name == "main" and recipe.calls_hooks:
             callbacks = with_own_callbacks(unwrapped(self.model), self.lightning_callbacks)
         trainer = StandInTrainer(stage, recipe, self.folder.path, workers.precision, callbacks)
         trainer.loggers = [*workers.fabric.loggers] or stand_ins(self.logger)
@@ -268,8 +269,7 @@ class Run:
         )
         selection = Selection()
         if is_main := stage.name == "main":
-            own = OwnEvaluation("validation", self.model, trainer, data.validation, workers)
-            names = own.names()
+            own, names = own_validation(context, data)
             selection = ValidationSelection(
                 context, data, self.monitor, self.monitor_mode, own, names
             )

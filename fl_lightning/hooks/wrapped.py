@@ -13,6 +13,7 @@ from fl_lightning.client import Client, run_setup_hooks
 from fl_lightning.data.decoding import Shape
 from fl_lightning.data.samples import Batch
 from fl_lightning.errors import InputError, first_line, require
+from fl_lightning.models.freezing import frozen_in_eval_mode
 from fl_lightning.models.heads import CrossEntropy
 
 Call = tuple[nn.Module, Any, Any]
@@ -44,6 +45,7 @@ class Wrapped(Client):
         reseed(seed, "module")
         run_setup_hooks(module)
         self._evaluating = [layer for layer in module.modules() if not layer.training]
+        resting = frozen_in_eval_mode(nn.ModuleList([module]))
         module.eval()
         logits, calls = _tried(module, shape, num_classes)
         giving = [(layer, given) for layer, given, output in calls if _are_alike(output, logits)]
@@ -53,6 +55,8 @@ class Wrapped(Client):
         self.head.linear = outlet if linear else nn.Identity()  # type: ignore[assignment]
         self.num_features = linear[-1].in_features if linear else 0
         self.backbone = _without(module, outlet if linear else None)
+        self._kept_in_eval.clear()
+        self._keep_in_eval(resting)
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:

@@ -54,14 +54,15 @@ def write_bundle(checkpoint: Checkpoint, model: Client, folder: Path, overwrite:
         overwrite or not taken,
         f"{folder} holds {listing(taken, 3)}: choose another output, or set overwrite=true",
     )
+    mean, std = model._mean_and_std()
     about = {
         "format_version": FORMAT_VERSION,
         "versions": {"fl-lightning": __version__, "torch": torch.__version__},
         "round": checkpoint["round"],
         "classes": checkpoint["classes"],
         "preprocessing": checkpoint["preprocessing"],
-        "mean": model.mean,
-        "std": model.std,
+        "mean": mean,
+        "std": std,
         "backbone": type(model.backbone).__name__,
         "head": type(model.head).__name__,
         "prediction": model.rule,

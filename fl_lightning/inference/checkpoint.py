@@ -8,6 +8,7 @@ from jsonargparse import ArgumentError
 from fl_lightning._base.spelling import id_key
 from fl_lightning.errors import InputError, first_line, listing, require
 from fl_lightning.experiment.describing import client_class
+from fl_lightning.experiment.metric_config import with_importable_metrics
 from fl_lightning.experiment.parser import TextParser
 from fl_lightning.federation.checkpoints import Checkpoint, load_checkpoint
 from fl_lightning.federation.soundness import selected_checkpoint
@@ -25,7 +26,7 @@ def load_model_checkpoint(path: Path, client: str | int | None = None) -> Checkp
     require(stage == "main", f"{path} belongs to the {stage} stage, and holds no classifier")
     if not checkpoint["personal_only"]:
         require(client is None, f"{path} holds one model, so there is no client to choose")
-        return checkpoint | {"folder": file.parent}
+        return _usable(checkpoint, file)
     clients = {id_key(name): number for name, number in checkpoint["clients"].items()}
     require(
         client is not None and id_key(str(client)) in clients,
@@ -34,7 +35,12 @@ def load_model_checkpoint(path: Path, client: str | int | None = None) -> Checkp
     )
     own = personal_checkpoint(file.parent, clients[id_key(str(client))])
     require(own.exists(), f"{own} is missing. It is written when the run finishes")
-    return load_checkpoint(own) | {"folder": own.parent}
+    return _usable(load_checkpoint(own), own)
+
+
+def _usable(checkpoint: Checkpoint, file: Path) -> Checkpoint:
+    config = with_importable_metrics(checkpoint["config"])
+    return checkpoint | {"folder": file.parent, "config": config}
 
 
 def rebuild(cls: type[Section], checkpoint: Checkpoint, section: str) -> Section:

@@ -7,8 +7,8 @@ from fl_lightning._base.formats import FIRST_REVISION
 from fl_lightning.client import Client
 from fl_lightning.data.decoding import Preprocessing
 from fl_lightning.data.module import FederatedData, prepare
-from fl_lightning.errors import require
-from fl_lightning.evaluation.scoring import evaluate, worst_site
+from fl_lightning.errors import listing, require
+from fl_lightning.evaluation.scoring import evaluate, scorer_of, worst_site
 from fl_lightning.experiment.describing import describe_data
 from fl_lightning.federation.checkpoints import Checkpoint
 from fl_lightning.federation.global_model import make_resident
@@ -39,6 +39,8 @@ def score_split(
     ordered = checkpoint.get("ordered", True)
     name = "Test" if split == "test" else "Validation"
     say(f"{name} scores of round {checkpoint['round']}:\n{score_lines(report, ordered)}")
+    if lacking := [one for one in checkpoint.get("higher_is_better", ()) if one not in report]:
+        say(f"Not scored here, unlike in the run: {listing(lacking)}. Pass its model as model=")
     if "by_site" in report:
         say(site_lines(report["by_site"], report["worst_site"], ordered))
     return report
@@ -73,7 +75,12 @@ def _report(
         require_scores_as_logged(model, validation, workers, history, checkpoint["round"])
     samples = prepared.samples(split, workers.device)
     require(len(samples), f"the data has no {split} images")
-    evaluation = evaluate(model, samples, workers)
+    scorer = scorer_of(model, samples.num_classes)
+    users = scorer.higher_is_better()
+    users |= {
+        name: one for name, one in checkpoint.get("higher_is_better", {}).items() if name in users
+    }
+    evaluation = evaluate(model, samples, workers, scorer=scorer)
     stage = Stage(
         "main", model, checkpoint["round"], (), checkpoint["config"]["trainer"]["local_epochs"]
     )
@@ -85,5 +92,5 @@ def _report(
         )
         evaluation = own.added_to(evaluation, checkpoint["round"])
     if by_site := evaluation.by_site(prepared.sites(split)):
-        return evaluation.report() | {"by_site": by_site, "worst_site": worst_site(by_site)}
+        return evaluation.report() | {"by_site": by_site, "worst_site": worst_site(by_site, users)}
     return evaluation.report()

@@ -14,6 +14,7 @@ from torchmetrics import Metric
 from fl_lightning._base.files import absolute
 from fl_lightning.errors import require, require_at_least
 from fl_lightning.models.schedules import SchedulerFactory
+from fl_lightning.models.user_metrics import named_metrics
 
 
 @dataclass
@@ -32,6 +33,7 @@ class Options:
         require_at_least(0, warmup_rounds=self.warmup_rounds, head_lr=self.head_lr)
         require_at_least(1, lora_rank=self.lora_rank)
         require(self.norm in (None, "group"), f"norm must be group or unset, not {self.norm!r}")
+        self.metrics = named_metrics(self.metrics)
         if self.init_from is not None:
             self.init_from = absolute(self.init_from)
         if self.freeze is not None:

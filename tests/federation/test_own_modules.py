@@ -309,3 +309,30 @@ def test_a_process_of_a_pool_trains_alone():
         alone, refused = pool.map(_fit_in_a_pool, ["auto", 2])
     assert alone == 1
     assert "devices=1" in refused
+
+
+def test_without_a_global_model_the_steps_run_with_each_clients_own():
+    fit(model=seeded(Busy), callbacks=made("LocalOnly"), rounds=2)
+    assert rows()[-1]["val/val_loss"] == pytest.approx(rows()[-1]["val/loss"])
+    own = results()["personal"]["clients"]
+    assert all(
+        one["test"]["test_loss"] == pytest.approx(one["test"]["loss"]) for one in own.values()
+    )
+
+
+class Annealed(Client):
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx)["loss"] * (1 + self.current_epoch)
+
+    def train_dataloader(self):
+        raise NotImplementedError
+
+
+def test_a_run_of_the_first_revision_goes_on_without_hooks_and_counters(monkeypatch):
+    monkeypatch.setattr("fl_lightning.experiment.describing.REVISION", 1)
+    fit("usual", Client(SmallNet(4)), rounds=2)
+    assert (
+        "goes on without those of Annealed"
+        in fit("old", Annealed(SmallNet(4)), rounds=2)["notes"][0]
+    )
+    assert_same_run("old", "usual")

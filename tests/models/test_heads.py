@@ -9,9 +9,9 @@ from support import checkpoint, cli, fit, results, rows, tiny_data, tiny_model
 from torch.nn import functional
 
 from fl_lightning import Client, FederatedTrainer, InputError
+from fl_lightning._base.scores import SCORES, confusion_matrix
 from fl_lightning.callbacks import FedRep
 from fl_lightning.data import IID
-from fl_lightning.evaluation.scores import SCORES, confusion_matrix
 from fl_lightning.inference.bundle import Grader
 from fl_lightning.models import (
     Beta,

@@ -8,18 +8,20 @@ from typing import Any
 
 import torch
 
+from fl_lightning._base.scores import SCORES
 from fl_lightning._base.seeding import generators_kept, reseed
 from fl_lightning.data.samples import Samples
-from fl_lightning.evaluation.scores import SCORES
 from fl_lightning.evaluation.scoring import Evaluation
 from fl_lightning.federation.lightning.logs import Logs
 from fl_lightning.federation.lightning.stand_in import StandInTrainer, with_index
 from fl_lightning.hooks.wrapped import laid_out, overrides
 from fl_lightning.models.network import freshly_evaluating
+from fl_lightning.models.options import Options
 from fl_lightning.runtime.switches import attribute_set
 from fl_lightning.runtime.workers import Workers
 
 SANITY_BATCHES = 2
+TAKEN = ("loss", "seconds", "per_class_recall", "confusion_matrix")
 GROUPS = {"validation": "val", "test": "test"}
 
 
@@ -73,8 +75,7 @@ class OwnEvaluation:
             return self._run({}, None) if self.is_wanted else {}
 
     def added_to(self, evaluation: Evaluation, round: int) -> Evaluation:
-        logged = {key.partition("/")[2]: value for key, value in self(round, {}).items()}
-        return replace(evaluation, logged=logged)
+        return with_logged(evaluation, self(round, {}))
 
     def _sanity_check(self) -> dict[str, float]:
         with self._trainer.carried.set_aside():
@@ -106,8 +107,9 @@ class OwnEvaluation:
             trainer.call(f"on_{kind}_model_train")
             self._module.eval()
         # Reports compare runs by the shipped scores, so these keep their meaning.
+        taken = {*SCORES, *TAKEN, *(getattr(self._module, "_options", Options()).metrics or ())}
         return {
-            f"{group}/{'own_' * (name in SCORES or name == 'loss')}{name}": value
+            f"{group}/{'own_' * (name in taken)}{name}": value
             for name, value in logs.means(group).items()
         }
 
@@ -123,3 +125,7 @@ class OwnEvaluation:
             with self._workers.fabric.autocast():
                 output = step(batch, index)
             trainer.call(f"on_{kind}_batch_end", output, batch, index)
+
+
+def with_logged(evaluation: Evaluation, logged: Mapping[str, float]) -> Evaluation:
+    return replace(evaluation, logged={key.partition("/")[2]: logged[key] for key in logged})

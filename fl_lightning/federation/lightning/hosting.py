@@ -23,7 +23,8 @@ from fl_lightning.hooks.wrapped import Wrapped, overrides
 
 @contextmanager
 def hosted(trainer: StandInTrainer, seed: int) -> Iterator[None]:
-    require_served(trainer)
+    if trainer.recipe.calls_hooks:
+        require_served(trainer)
     with trainer.attached():
         try:
             reseed(seed, "fit")
@@ -73,6 +74,11 @@ def rehearse(
         for key in keys
         if key.startswith(OWN) and key != trainer.monitor
     ]
+    if not trainer.recipe.calls_hooks:
+        notes.append(
+            "This run began before a model's Lightning hooks and counters were served, and goes "
+            f"on without those of {type(model).__name__}. To have them, run in another folder"
+        )
     is_own = overrides(trainer.lightning_module, "configure_optimizers")
     for config in schedule.configs:
         scheduler = getattr(config.scheduler, "after", None) or config.scheduler

@@ -78,12 +78,8 @@ class StandInTrainer:
         self.past: list[dict[str, float]] = []
         self.logs = Logs()
         self._heard = cache(self._listeners)
-        self.has_hooks = bool(callbacks) or any(
-            overrides(self.lightning_module, name)
-            for name in dir(LightningModule)
-            if name.startswith("on_") or name.endswith("_step")
-        )
-        self.carried = Carried(self.lightning_module, self.callbacks, self.has_hooks)
+        has_hooks = recipe.calls_hooks and bool(callbacks or own_hooks(self.lightning_module))
+        self.carried = Carried(self.lightning_module, self.callbacks, has_hooks)
 
     @property
     def logger(self) -> Any:
@@ -150,7 +146,8 @@ class StandInTrainer:
     def _attached_to(self, module: nn.Module) -> Iterator[None]:
         # Unlike a method, a function takes nothing along into a copy of the module.
         vars(module).update(
-            _trainer=self, log=lambda *given, **named: self.logs.add(*given, **named)
+            _trainer=self if self.recipe.calls_hooks else None,
+            log=lambda *given, **named: self.logs.add(*given, **named),
         )
         try:
             yield
@@ -159,6 +156,8 @@ class StandInTrainer:
             vars(module).pop("log", None)
 
     def _listeners(self, hook: str) -> list[Callable[..., Any]]:
+        if not self.recipe.calls_hooks:
+            return []
         module = self.lightning_module
         found: list[Callable[..., Any]] = [
             partial(getattr(callback, hook), self, module)
@@ -185,6 +184,11 @@ class _Strategy(SimpleNamespace):
 
     def all_gather(self, tensor: Tensor, **_: Any) -> Tensor:
         return tensor
+
+
+def own_hooks(module: nn.Module) -> list[str]:
+    names = (name for name in dir(LightningModule) if name.startswith("on_") or "_step" in name)
+    return [name for name in names if overrides(module, name)]
 
 
 def with_index(step: Callable[..., Any]) -> Callable[[Any, int], Any]:

@@ -1,1 +1,0 @@
-from fl_lightning._base.scores import *  # noqa: F403
