@@ -69,8 +69,8 @@ class Evaluation:
         return self.scorer(Outputs(*(torch.from_numpy(one[rows].copy()) for one in columns)))
 
 
-def scorer_of(module: Client, num_classes: int) -> Scorer:
-    return Scorer(num_classes, module._options.metrics)
+def scorer_of(module: Client, num_classes: int, of_clients: bool = False) -> Scorer:
+    return Scorer(num_classes, module._options.metrics, of_clients)
 
 
 @torch.no_grad()

@@ -49,7 +49,9 @@ class TextParser(ArgumentParser):
     def parse_string(self, *args: Any, **kwargs: Any) -> Namespace:
         parsed = super().parse_string(*args, **kwargs)
         for action in self._actions:
-            if hasattr(action, "_load_config") and parsed.get(action.dest, ...) is None:
+            # Lightning reads an empty trainer section as one without settings.
+            is_section = hasattr(action, "_load_config") and action.dest != "trainer"
+            if is_section and parsed.get(action.dest, ...) is None:
                 _refuse_section(action.dest, "is empty")
         return parsed
 

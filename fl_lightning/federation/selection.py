@@ -109,6 +109,7 @@ class ValidationSelection(Selection):
         owners = data.validation_owners
         self._rows = members_by_client(owners, int(owners.max(initial=0)) + 1)
         self._scorer = scorer_of(context.module, data.validation.num_classes)
+        self._client_scorer = scorer_of(context.module, data.validation.num_classes, True)
         users, own_keys = self._scorer.higher_is_better(), [*map(parse_monitor, own_names)]
         twice = [name for name in users if f"val/{name}" in own_keys]
         require(not twice, f"model.metrics and validation_step both give {listing(twice)}")
@@ -169,7 +170,7 @@ class ValidationSelection(Selection):
         if not len(visit.validation):
             return {}
         workers = self._context.workers
-        evaluation = evaluate(visit.module, visit.validation, workers, False, self._scorer)
+        evaluation = evaluate(visit.module, visit.validation, workers, False, self._client_scorer)
         return {rule: one.scores() for rule, one in by_rule(visit.module, evaluation).items()}
 
     def _global_scores(self, evaluation: Evaluation) -> dict[str, float]:

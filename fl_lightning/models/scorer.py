@@ -8,6 +8,7 @@ import torch
 from torchmetrics import Metric, MetricCollection
 
 from fl_lightning import metrics
+from fl_lightning._base.scores import confusion_matrix
 from fl_lightning.models.metric_inputs import Outputs
 from fl_lightning.models.user_metrics import UserMetric, named_metrics, require_free
 
@@ -23,10 +24,18 @@ SHIPPED: dict[str, Any] = {
 
 
 class Scorer:
-    """`given` is the user's `model.metrics`."""
+    """Turns outputs into scores by name.
 
-    def __init__(self, num_classes: int, given: Mapping[str, Metric] | None = None) -> None:
-        self._num_classes = num_classes
+    Args:
+        given: The user's `model.metrics`.
+        of_clients: Whether it scores every client in every round. It then calls the shipped
+            metrics' formulas directly, since their bookkeeping takes ten times as long.
+    """
+
+    def __init__(
+        self, num_classes: int, given: Mapping[str, Metric] | None = None, of_clients: bool = False
+    ) -> None:
+        self._num_classes, self._of_clients = num_classes, of_clients
         named = named_metrics(given) or {}
         self._users = [UserMetric(name, metric, num_classes) for name, metric in named.items()]
 
@@ -40,11 +49,15 @@ class Scorer:
         return found
 
     def __call__(self, outputs: Outputs) -> dict[str, float]:
-        shipped = self._shipped
-        shipped.reset()
-        shipped.update(outputs.predictions, outputs.labels)
-        values = shipped.compute()
-        scores = {name: values[name].item() for name in SHIPPED}
+        if self._of_clients:
+            columns = outputs.predictions.numpy(), outputs.labels.numpy()
+            confusion = confusion_matrix(*columns, self._num_classes)
+            scores = {name: cls.formula(confusion) for name, cls in SHIPPED.items()}
+        else:
+            self._shipped.reset()
+            self._shipped.update(outputs.predictions, outputs.labels)
+            values = self._shipped.compute()
+            scores = {name: values[name].item() for name in SHIPPED}
         for metric in self._users:
             scores |= metric(outputs)
         return scores

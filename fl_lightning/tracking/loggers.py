@@ -51,8 +51,8 @@ class RunLoggers:
         """A logger writes nothing until it is used, so this may come before the run's checks."""
         with _starting():
             for one in loggers_in(self._given):
-                is_planned = isinstance(one, PlannedLogger)
-                self._fabric.loggers.append(_built(one, self._folder) if is_planned else one)
+                logger = _built(one, self._folder) if isinstance(one, PlannedLogger) else one
+                self._fabric.loggers.append(logger)
 
     def start(self, run_id: str) -> None:
         self._id = run_id
@@ -119,7 +119,7 @@ def _starting() -> Iterator[None]:
         raise InputError(f"trainer.logger cannot start: {first_line(error)}") from error
 
 
-def _built(planned: Any, folder: Path) -> Logger:
+def _built(planned: PlannedLogger, folder: Path) -> Logger:
     parser = TextParser(exit_on_error=False)
     parser.add_class_arguments(planned.cls, "own", fail_untyped=False, instantiate=False)
     parsed = parser.instantiate(parser.parse_object({"own": planned.entry(folder)["init_args"]}))

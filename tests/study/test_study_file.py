@@ -194,3 +194,18 @@ def test_the_decays_are_those_of_the_authors_splitter():
         given = dict(o.split("=") for o in cell.options if o.startswith("--data"))
         alpha, p, decay = (float(given[f"--data.partition.{k}"]) for k in ("alpha", "p", "decay"))
         assert decay == pytest.approx((1 - alpha / 10) / 2 + (1 - p / 0.99) / 2, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"trainer": {"wandb": None}}, "trainer.wandb is empty: .* trainer.wandb.mode=disabled$"),
+        ({"model.optimizer.lr": "nan"}, "model.optimizer.lr: expected a number, not nan$"),
+        ({"trainer.enable_progress_bar": 1}, "unknown option trainer.enable_progress_bar$"),
+        ({"trainer.batch_size": 1}, "did you mean data.batch_size"),
+    ],
+)
+def test_a_slip_gets_one_line_and_no_far_fetched_advice(keys, message):
+    write_study(**keys)
+    with pytest.raises(InputError, match=message):
+        sweep("--list")

@@ -70,7 +70,8 @@ def outputs(num_classes, present=None, count=90):
 def test_shipped_classes_give_the_bits_of_their_formulas():
     found = outputs(7, present=6)
     confusion = confusion_matrix(found.predictions.numpy(), found.labels.numpy(), 7)
-    assert Scorer(7)(found) == {name: formula(confusion) for name, formula in SCORES.items()}
+    expected = {name: formula(confusion) for name, formula in SCORES.items()}
+    assert Scorer(7)(found) == Scorer(7, of_clients=True)(found) == expected
 
 
 def test_each_kind_of_metric_gets_what_it_takes():
@@ -210,6 +211,7 @@ def test_python_and_the_command_line_name_one_run(capsys):
     assert len(used.target) == 1
 
 
+@pytest.mark.thorough
 def test_a_config_keeps_an_argument_that_the_metric_renames():
     entry = {"class_path": f"{__name__}.Confidence", "init_args": {"power": 2.0}}
     cli("fit", *TINY, "--trainer.rounds=1", "--trainer.devices=1", "--trainer.run_dir=run",
