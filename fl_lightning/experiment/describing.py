@@ -77,7 +77,6 @@ def _add_factories(inventory: Inventory, model: Client) -> None:
     inventory.code += sorted(own_metric_classes(model._options.metrics), key=class_path)
     for name, metric in beyond_config(model._options.metrics).items():
         inventory.add_beyond_config(f"model.metrics.{name}", metric)
-    settings["metrics"] = describe_metrics(settings["metrics"])
     if factory := model._options.lr_scheduler:
         scheduler, arguments = trial_scheduler(factory, _scheduled_optimizer(model))
         inventory.code.append(type(scheduler))
@@ -190,6 +189,7 @@ def _described(model: Client, name: str, value: Any) -> Any:
 def _flat(model: Client) -> dict[str, Any]:
     optimizer = describe_optimizer(model.optimizer)
     settings = settings_of(model) | {"optimizer": optimizer}
+    settings["metrics"] = describe_metrics(settings["metrics"])
     if factory := model._options.lr_scheduler:
         settings["lr_scheduler"] = describe_scheduler(factory, _scheduled_optimizer(model))
     return describe(settings)
