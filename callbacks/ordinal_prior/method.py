@@ -237,7 +237,7 @@ class OrdinalPrior(LogitAdjustment):
             f"{type(head).__name__} is not: choose another model.head, or set refit=false",
         )
         require(
-            not any(name.startswith("head.") for name in setup.module.frozen_state()),
+            not any(name.startswith("head.linear.") for name in setup.module.frozen_state()),
             "OrdinalPrior fits the head, and this one is frozen: let it train, or set refit=false",
         )
         require(

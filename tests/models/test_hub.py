@@ -39,7 +39,7 @@ def test_a_timm_models_features_are_what_its_classifier_reads():
     torch.testing.assert_close(classifier.fc(features), classifier(normalised(images)))
 
 
-@pytest.mark.parametrize("library", ["timm", "transformers"])
+@pytest.mark.parametrize("library", ["timm", thorough("transformers")])
 def test_a_vit_takes_another_size_and_sees_every_pixel(library):
     if library == "timm":
         save_timm("vit_tiny_patch16_224", **VIT)
@@ -93,6 +93,7 @@ def test_what_cannot_be_loaded_is_refused(monkeypatch):
     refused(None, r"pip install 'fl-lightning\[peft\]'", lora_rank=2)
 
 
+@pytest.mark.thorough
 def test_a_run_needs_the_pretrained_weights_only_at_its_start():
     def model():
         return Client(Transformers("hf"), lora_rank=2)

@@ -114,6 +114,7 @@ def test_a_users_network_serves_one_setting_after_another():
     assert fit("plain", Client(plain()), rounds=1) == results("plain")
 
 
+@pytest.mark.thorough
 def test_weights_that_the_user_loads_into_adapters_stay():
     fit(model=(model := Client(plain(), lora_rank=2)), rounds=1)
     model.load_state_dict(trained := deepcopy(model.state_dict()))
@@ -128,6 +129,7 @@ def test_weights_that_the_user_loads_into_adapters_stay():
         fit("other", model)
 
 
+@pytest.mark.thorough
 def test_freezing_also_holds_for_built_layers_that_the_user_has_changed():
     model = built(tiny_model())
     nn.init.ones_(model.backbone.layers[0].weight)
@@ -160,6 +162,7 @@ def test_a_network_that_is_frozen_between_two_fits_keeps_its_statistics():
     assert moved(built(Client(plain()))) == {"head.linear.weight", "head.linear.bias"}
 
 
+@pytest.mark.thorough
 def test_other_layers_train_in_training_mode_and_the_modes_name_the_run():
     fit("eval", Client(plain().eval()), rounds=1)
     assert fit("eval", Client(plain()), rounds=1) == results("eval")
@@ -170,6 +173,7 @@ def test_other_layers_train_in_training_mode_and_the_modes_name_the_run():
         fit(model=Client(plain().requires_grad_(False).eval()), rounds=1)
 
 
+@pytest.mark.thorough
 def test_a_run_of_the_first_revision_goes_on_as_it_began():
     def run(folder, rounds, revision=2):
         methods = made("FedAdam+FedSoup")
@@ -222,6 +226,7 @@ def test_clients_store_nothing_frozen(name):
 
 
 @pytest.mark.parametrize("name", ["MOON", "FedVLS"])
+@pytest.mark.thorough
 def test_a_methods_copy_shares_what_is_frozen(name):
     fit(
         model=(model := tiny_model(freeze=FIRST_BLOCK)), rounds=1, callbacks=(methods := made(name))

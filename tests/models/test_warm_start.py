@@ -77,6 +77,7 @@ def test_the_earlier_run_names_this_one_and_is_needed_only_at_its_start():
     assert FederatedTrainer(accelerator="cpu").test(ckpt_path="run", client=0)
 
 
+@pytest.mark.thorough
 def test_a_users_network_gets_its_own_weights_back_for_the_next_fit():
     fit("a", Client(plain()), rounds=1)
     fit("b", Client(net := plain(), init_from="a"), rounds=1)
