@@ -196,12 +196,14 @@ class Transformers(HubBackbone):
     Examples:
         A tiny vision transformer, from a folder:
 
+        >>> from tempfile import TemporaryDirectory
         >>> from transformers import ViTConfig
         >>> from fl_lightning import Client
         >>> from fl_lightning.models import Transformers
-        >>> ViTConfig(hidden_size=24, num_hidden_layers=1, patch_size=8).save_pretrained("tiny")
-        >>> model = Client(Transformers("tiny", pretrained=False, own_normalization=False))
-        >>> model.build((1, 32, 32), num_classes=5, seed=0)
+        >>> with TemporaryDirectory() as folder:
+        ...     ViTConfig(hidden_size=24, num_hidden_layers=1).save_pretrained(folder)
+        ...     model = Client(Transformers(folder, pretrained=False, own_normalization=False))
+        ...     model.build((1, 32, 32), num_classes=5, seed=0)
         >>> model.num_features
         24
     """

@@ -1,7 +1,6 @@
 """The layers of a `Client`: normalisation, a backbone and a head."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
 from itertools import product
 from pathlib import Path
 from typing import Any, Self
@@ -182,7 +181,7 @@ class Network(Buildable, LightningModule):
     def _adapt_backbone(self, shape: Shape, seed: int, staying: dict[str, object]) -> int:
         """Apply `norm` and `lora_rank`, unless they are `staying`. Returns the features' number."""
         backbone, norm, rank = self.backbone, self._options.norm, self._options.lora_rank
-        with lora.adaptable_layers(backbone) if rank else nullcontext(set()) as layers:
+        with lora.adaptable_layers(backbone if rank else nn.Identity()) as layers:
             count = self._count_features(shape)
         if norm and "norm" not in staying:
             use_group_norm(backbone)
@@ -236,7 +235,7 @@ class Network(Buildable, LightningModule):
     def _count_features(self, shape: Shape) -> int:
         """Try grey images in one channel and then in three, each in the faster layout first."""
         self.eval()
-        failures = []
+        failures: list[Exception] = []
         layouts = (True, False) if type(self)._channels_last else (False,)
         for self._channels, self._channels_last in product((-1, 3), layouts):
             try:
