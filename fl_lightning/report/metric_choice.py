@@ -31,7 +31,10 @@ def chosen_metrics(given: list[str], runs: list[Record]) -> list[str]:
 def _usual(runs: list[Record], found: list[str]) -> list[str]:
     """The monitor, those of the publication that selects on its kind, and the user's numbers."""
     monitored = runs[0].config["trainer"]["monitor"].partition("/")[2]
-    usual = ORDINAL_METRICS if monitored in NEED_ORDER else ["balanced_accuracy", "accuracy"]
+    is_ordinal = monitored in NEED_ORDER or (
+        monitored not in ("loss", *SCORES) and any(run.results.get("ordered") for run in runs)
+    )
+    usual = ORDINAL_METRICS if is_ordinal else ["balanced_accuracy", "accuracy"]
     own = [name for name in declared_metrics(run.config for run in runs) if name in found]
     return [*dict.fromkeys([monitored] * (monitored in (*SCORES, *found)) + usual + own)]
 

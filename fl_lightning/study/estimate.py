@@ -26,7 +26,7 @@ from fl_lightning.hooks import Callback
 from fl_lightning.runtime.forking import start_process
 from fl_lightning.study.grid import shown
 from fl_lightning.study.pool import become_task, divide_machine, environment_of
-from fl_lightning.study.rehearsal import parts_of
+from fl_lightning.study.rehearsal import build_for_trial, parts_of
 from fl_lightning.study.task import KEPT_OF_STAGES, LOG, Task
 from fl_lightning.tracking.history import History, Row
 from fl_lightning.tracking.tables import aligned
@@ -103,7 +103,8 @@ def _in_own_process(task: Task, environment: dict[str, str]) -> Trial:
     """Peak memory is a property of a process."""
     with tempfile.TemporaryDirectory(prefix="fl-lightning-") as scratch:
         ours, theirs = multiprocessing.Pipe()
-        process = start_process(_serve, replace(task, folder=Path(scratch)), environment, theirs)
+        trial = replace(task, folder=Path(scratch))
+        process = start_process(_serve, trial, task.folder, environment, theirs)
         theirs.close()
         try:
             outcome = ours.recv()
@@ -117,15 +118,15 @@ def _in_own_process(task: Task, environment: dict[str, str]) -> Trial:
     return outcome
 
 
-def _serve(task: Task, environment: dict[str, str], pipe: Connection) -> None:
+def _serve(task: Task, real_folder: Path, environment: dict[str, str], pipe: Connection) -> None:
     become_task(environment, task.folder / LOG)
     try:
-        pipe.send(_trial(task))
+        pipe.send(_trial(task, real_folder))
     except Exception as error:
         pipe.send(first_line(error))
 
 
-def _trial(task: Task) -> Trial:
+def _trial(task: Task, real_folder: Path) -> Trial:
     started = time.perf_counter()
     config = deepcopy(task.run.config)
     config["trainer"] |= {"run_dir": str(task.folder), "local_epochs": 1}
@@ -143,7 +144,7 @@ def _trial(task: Task) -> Trial:
     scale, test_scale = (len(run.data.rows(s)) / len(thinned.rows(s)) for s in ("train", "test"))
     hardware = trainer._hardware()
     with hardware.applied():
-        run.model.build(run.data.cache.shape, len(run.data.classes), run.seed)
+        build_for_trial(run, real_folder)
         results = replace(run, data=thinned)(hardware.one_worker())
     outside_rounds = time.perf_counter() - started - results["totals"]["round_seconds"]
     rows = list(History(task.folder).rows())

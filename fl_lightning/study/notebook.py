@@ -36,7 +36,7 @@ def run_study(
         settings: Options of `fit` for every run, written as in a study's file.
         folder: By default `runs/` and the study's name.
         only: Run these alone: a label, or a list of labels, for each axis or for `seed`.
-        retry: Resume the runs that have failed.
+        retry: Also resume the runs that have failed.
         jobs: Runs at a time. By default one for each device.
 
     Returns:
@@ -58,16 +58,13 @@ def run_study(
         sys.path.append(str(Path.cwd()))
     options = parse_options([f"--jobs={jobs}"] * (jobs is not None) + ["--", str(study)])
     options.folder, options.only = folder and absolute(folder), as_terms(only, "only")
-    # With a filter of its own, a retry also starts the runs that are still missing.
-    options.retry = ["status=failed", "status=pending"] if retry else None
     plan = plan_for(options, _overrides(settings or {}))
     require(
         not any('"__main__.' in json.dumps(run.config, default=str) for run in plan.runs),
         "a study's runs cannot import a class of this script or notebook: keep it in a module",
     )
-    sweep = Sweep(plan, options)
+    sweep = Sweep(plan, options, also_failed=retry)
     sweep.act({})
-    options.retry = None
     return [_row(run, sweep) for _, run in sweep.chosen()]
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from fl_lightning._base.console import with_progress
+from fl_lightning._base.formats import PROGRESS
 from fl_lightning.cli.commands import ParsedFit
 from fl_lightning.client import Client
 from fl_lightning.data.module import DECIDE_THE_IMAGES, FederatedData
@@ -16,6 +17,8 @@ from fl_lightning.errors import InputError
 from fl_lightning.experiment.plain_yaml import as_yaml
 from fl_lightning.experiment.presets import ConfigText
 from fl_lightning.experiment.settings import Config, experiment_settings
+from fl_lightning.federation.run import Run
+from fl_lightning.federation.start import build_layers
 from fl_lightning.runtime.workers import Workers
 from fl_lightning.study.plan import PlannedRun
 from fl_lightning.tracking.locating import Request
@@ -36,7 +39,13 @@ def parts_of(run: PlannedRun, config: Config) -> tuple[FederatedTrainer, Client,
     return trainer, model, data
 
 
-def rehearse(runs: list[PlannedRun], starting: Iterable[PlannedRun]) -> None:
+def build_for_trial(run: Run, real_folder: Path) -> None:
+    """A run that has begun no longer needs the files that its first weights came from."""
+    has_begun = any(any(real_folder.glob(pattern)) for pattern in PROGRESS)
+    build_layers(run.model, run.data.cache.shape, len(run.data.classes), run.seed, has_begun)
+
+
+def rehearse(runs: list[PlannedRun], starting: Iterable[PlannedRun], folder: Path) -> None:
     """Note the data of all `runs`, and set up the models and methods of those `starting`."""
     to_set_up = {run.id for run in starting}
     images: dict[str, PreparedData] = {}
@@ -50,7 +59,7 @@ def rehearse(runs: list[PlannedRun], starting: Iterable[PlannedRun]) -> None:
         set_up = planned.id in to_set_up and kind not in done
         if set_up or deal not in dealt:
             try:
-                data = images[source] = _rehearse(planned, images.get(source), set_up)
+                data = images[source] = _rehearse(planned, images.get(source), set_up, folder)
             except InputError as error:
                 raise InputError(f"{planned.title}: {error}") from error
             dealt[deal] = data.sha256, str(data.cache.path)
@@ -58,7 +67,9 @@ def rehearse(runs: list[PlannedRun], starting: Iterable[PlannedRun]) -> None:
         planned.data_sha256, planned.cache = dealt[deal]
 
 
-def _rehearse(planned: PlannedRun, like: PreparedData | None, set_up: bool) -> PreparedData:
+def _rehearse(
+    planned: PlannedRun, like: PreparedData | None, set_up: bool, study_folder: Path
+) -> PreparedData:
     config = deepcopy(planned.config)
     if not set_up:
         # Only its data matters, and a run that is done may have settings that W&B refuses.
@@ -68,7 +79,7 @@ def _rehearse(planned: PlannedRun, like: PreparedData | None, set_up: bool) -> P
         trainer.run_dir = Path(scratch)
         run = trainer._plan(model, data, planned.seed, like)
         if set_up:
-            run.model.build(run.data.cache.shape, len(run.data.classes), run.seed)
+            build_for_trial(run, study_folder / planned.name)
             # A login node has no GPU.
             run.set_up(Workers(torch.device("cpu"), "32-true"))
     return run.data

@@ -74,8 +74,8 @@ def plan_for(options: argparse.Namespace, overrides: list[str]) -> Plan:
 
 
 class Sweep:
-    def __init__(self, plan: Plan, options: argparse.Namespace) -> None:
-        self.plan, self.options = plan, options
+    def __init__(self, plan: Plan, options: argparse.Namespace, also_failed: bool = False) -> None:
+        self.plan, self.options, self._also_failed = plan, options, also_failed
 
     def act(self, job_options: dict[str, str]) -> None:
         options = self.options
@@ -127,7 +127,7 @@ class Sweep:
         return [(index, run) for index, run in enumerate(runs) if passes(index, run)]
 
     def _starting(self) -> list[PlannedRun]:
-        states = {"pending"}
+        states = {"pending", "failed"} if self._also_failed else {"pending"}
         if self.options.retry is not None:
             states = {"failed", "pending", "stale", "done"} if self.options.retry else {"failed"}
         runs = {run.id: run for _, run in self.chosen() if self.status[run.id].state in states}
@@ -141,7 +141,7 @@ class Sweep:
         from fl_lightning.study.rehearsal import rehearse
 
         starting = self._starting()
-        rehearse([run for _, run in self.chosen()], starting)
+        rehearse([run for _, run in self.chosen()], starting, self.plan.folder)
         if not self.options.estimate:
             self.plan.save()
         self._refresh()
