@@ -65,6 +65,7 @@ class Busy(Plain):
 
     def on_validation_epoch_end(self):
         self.log("val_count", float(sum(self.outputs)))
+        self.log("val_rate", self.optimizers().param_groups[0]["lr"])
         self.outputs.clear()
 
     def test_step(self, batch, batch_idx):

@@ -1,19 +1,22 @@
 """The options of training, as the contract runs them on CPUs and on GPUs. Several share a run."""
 
 from functools import partial
+from pathlib import Path
 
+import pytest
 import torch
+from hub_models import save_timm, save_transformer
 from method_cases import made
 from modules import Busy, Noise, seeded
-from support import tiny_data, tiny_model
+from support import fit, tiny_data, tiny_model
 from torch.optim import lr_scheduler
 from torch.utils.data import TensorDataset
 from torchmetrics import AUROC
 from torchvision.transforms import v2
 
-from fl_lightning import FederatedTrainer
+from fl_lightning import Client
 from fl_lightning.data import Natural
-from fl_lightning.models import Focal
+from fl_lightning.models import Focal, Timm, Transformers
 
 CLIPPED = {"gradient_clip_val": 0.5, "accumulate_grad_batches": 2}
 
@@ -49,10 +52,24 @@ def own_data():
 
 
 def warm_start():
-    FederatedTrainer(rounds=1, devices=1, accelerator="cpu", run_dir="first").fit(
-        tiny_model(norm="group"), tiny_data(), 1
-    )
-    return {"model": tiny_model(init_from="first", norm="group", freeze=["backbone.layers.0."])}
+    pytest.importorskip("peft")
+    fit("first", tiny_model(norm="group"), seed=1, rounds=1)
+    settings = {"norm": "group", "lora_rank": 2, "freeze": ["head.linear.bias"]}
+    return {"model": tiny_model(init_from="first", **settings), "logger": True}
 
 
-OPTIONS = [own_module, recipe, own_data, warm_start]
+def timm():
+    pytest.importorskip("timm")
+    if not Path("tm").exists():
+        save_timm()
+    return {"model": Client(Timm("tm"), freeze=["backbone.layers.bn1."])}
+
+
+def transformers():
+    pytest.importorskip("transformers")
+    if not Path("hf").exists():
+        save_transformer()
+    return {"model": Client(Transformers("hf"), lora_rank=2)}
+
+
+OPTIONS = [own_module, recipe, own_data, warm_start, timm, transformers]

@@ -94,7 +94,7 @@ def with_input(experiment: Experiment, name: str, value: object) -> Experiment:
     return replace(experiment, inputs=experiment.inputs | {name: fingerprint(value).whole})
 
 
-def describe_run(trainer: object, model: LightningModule, data: FederatedData, seed: int) -> Config:
+def describe_run(trainer: Any, model: LightningModule, data: FederatedData, seed: int) -> Config:
     """The config that repeats the run."""
     ours = next(cls for cls in type(trainer).__mro__ if cls.__module__ == "fl_lightning.trainer")
     return {

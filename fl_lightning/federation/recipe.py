@@ -10,6 +10,7 @@ class Recipe:
     gradient_clip_val: float | None = None
     gradient_clip_algorithm: str = "norm"
     keeps_optimizer: bool = False
+    centralized: bool = False
     monitor: str = "train/loss"
     # The first revision called a module's `training_step` alone, and its counters stayed at 0.
     calls_hooks: bool = True

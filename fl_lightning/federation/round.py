@@ -177,6 +177,8 @@ class FederatedRound(Round):
             ):
                 result = to_host(function(visit))
                 stops = trainer.should_stop
+            if visit.optimizer:
+                visit.optimizer.state.clear()
             left = (changes, trainer.global_step) if client == first else None
             own[client] = result, visit.saved, stops, left
         outcomes = context.workers.gather(own)

@@ -180,7 +180,7 @@ class Run:
         return data, [*stages, self._stage_run(main, trainer, data, workers, notes)], notes
 
     def _trainer_of(self, stage: Stage, workers: Workers, cleanup: ExitStack) -> StandInTrainer:
-        recipe, callbacks = Recipe(keeps_optimizer=self.centralized), []
+        recipe, callbacks = Recipe(centralized=self.centralized), []
         if stage.name == "main":
             recipe = self.recipe
         if stage.name == "main" and recipe.calls_hooks:

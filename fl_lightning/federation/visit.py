@@ -129,7 +129,7 @@ class Visit(Local):
         self.module.train()
         if isinstance(self.module, Client):
             self.module._weigh_classes(self.train.class_counts)
-        for phase in phases:
+        for position, phase in enumerate(phases):
             require(
                 context.global_model.freeze(tuple(phase.frozen)), f"{phase} leaves nothing to train"
             )
@@ -138,7 +138,8 @@ class Visit(Local):
                 trainer.local_epochs,
                 context.recipe.local_steps,
             )
-            with self._optimizing() as schedule, attribute_set(trainer, "training", True):
+            kept_as = self._optimizer_key(position, is_the_round=phases is self.phases)
+            with self._optimizing(kept_as) as schedule, attribute_set(trainer, "training", True):
                 if schedule.configs:
                     log("lr", schedule.rate, 1)
                 step = GradientStep(self, callbacks, schedule.optimizer, context, self._scaler)
@@ -169,7 +170,8 @@ class Visit(Local):
             self._rate = schedule.rate
             if outputs := step.take(batch, index, is_stepping):
                 log("loss", outputs["loss"], len(batch[1]))
-                outputs = {**outputs, "loss": outputs["loss"].detach() / window}
+                if trainer.has("on_train_batch_end"):
+                    outputs = {**outputs, "loss": outputs["loss"].detach() / window}
             self.steps += is_stepping
             if is_stepping and advances:
                 trainer.global_step += 1
@@ -195,17 +197,24 @@ class Visit(Local):
             return steps * self._context.recipe.accumulate_grad_batches
         return self.train.num_batches(self._context.stage.batch_size)
 
+    def _optimizer_key(self, position: int, is_the_round: bool) -> str | None:
+        """Under which the state of this phase's optimiser is kept, if it is."""
+        recipe = self._context.recipe
+        if recipe.keeps_optimizer:
+            return f"{OPTIMIZER_STATE}{position or ''}" if is_the_round else None
+        is_kept = recipe.centralized and len(self.phases) == 1 and not self._throw_away
+        return OPTIMIZER_STATE if is_kept else None
+
     @contextmanager
-    def _optimizing(self) -> Iterator[Schedule]:
-        context, schedule = self._context, self.schedule()
+    def _optimizing(self, kept_as: str | None) -> Iterator[Schedule]:
+        schedule = self.schedule()
         self.optimizer = optimizer = schedule.optimizer
-        keep = context.recipe.keeps_optimizer and len(self.phases) == 1 and not self._throw_away
-        if keep and (state := context.states.load(OPTIMIZER_STATE, self.client)):
+        if kept_as and (state := self._context.states.load(kept_as, self.client)):
             groups = {"param_groups": optimizer.state_dict()["param_groups"]}
             optimizer.load_state_dict(state | groups if schedule.configs else state)
         yield schedule
-        if keep:
-            self._save(OPTIMIZER_STATE, optimizer.state_dict())
+        if kept_as:
+            self._save(kept_as, optimizer.state_dict())
 
     def _save(self, owner: str, state: Any) -> None:
         if not self._throw_away:

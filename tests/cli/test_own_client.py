@@ -52,7 +52,7 @@ def test_options_name_a_subclass_and_print_as_a_config(capsys):
     ("option", "message"),
     [
         ("--model=networks.Absent", "cannot import networks.Absent"),
-        ("--model=networks.Net", "no subclass of fl_lightning.Client"),
+        ("--model=networks.Net", "is no LightningModule"),
         ("--trainer.callbacks=[{class_path: FedProx, dict_kwargs: {a: 1}}]", "dict_kwargs"),
         ("--model.weight=1", "unknown option model.weight"),
     ],

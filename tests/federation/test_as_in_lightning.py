@@ -43,7 +43,7 @@ def test_a_module_with_hooks_schedulers_clipping_and_accumulation(how):
     for name, value in logged.items():
         key = f"{name.partition('_')[0]}/{name}"
         assert rows()[-1][key] == pytest.approx(value.item(), rel=1e-5), name
-    assert len(logged) == 5
+    assert len(logged) == 6
     assert results()["test"]["test_loss"] > 0
 
 

@@ -1,6 +1,7 @@
 """Users' LightningModules and Lightning callbacks in a federation."""
 
 import multiprocessing
+from functools import partial
 from pathlib import Path
 
 import lightning as L
@@ -29,6 +30,7 @@ from torch.nn import functional as F
 from fl_lightning import Client, FederatedData, FederatedTrainer, InputError
 from fl_lightning.callbacks import MOON, FedLC, FedRep
 from fl_lightning.models import CrossEntropy, SmallNet
+from fl_lightning.tracking.locating import Request
 
 pytestmark = pytest.mark.usefixtures("without_figures")
 
@@ -329,7 +331,7 @@ class Annealed(Client):
 
 
 def test_a_run_of_the_first_revision_goes_on_without_hooks_and_counters(monkeypatch):
-    monkeypatch.setattr("fl_lightning.experiment.describing.REVISION", 1)
+    monkeypatch.setattr("fl_lightning.trainer.Request", partial(Request, revision=1))
     fit("usual", Client(SmallNet(4)), rounds=2)
     assert (
         "goes on without those of Annealed"

@@ -120,6 +120,14 @@ def test_hooks_see_the_optimiser_the_rate_and_the_steps():
     assert seen == [(None, 0.06, 0), (SGD, 0.06, 3), (None, 0.03, 0), (SGD, 0.03, 3)]
 
 
+def test_each_phase_keeps_its_own_optimiser():
+    fit(callbacks=[FedRep()], keep_optimizer_state=True, rounds=2)
+    for owner, parameters in (("optimizer", 2), ("optimizer1", 12)):
+        kept = torch.load(f"run/clients/{owner}/client0-round2.pt")["state"]
+        assert len(kept) == parameters
+        assert kept[0]["step"] % 2 == 0
+
+
 def test_a_phase_of_another_length_leaves_the_schedule_where_it_is():
     cycle = partial(lr_scheduler.OneCycleLR, max_lr=[0.1, 0.2], total_steps=2)
     fit(model=scheduled(cycle, head_lr=0.1), callbacks=[FedRep(head_epochs=4)], rounds=2)

@@ -10,7 +10,7 @@ import pytest
 
 PACKAGES = ("", ".callbacks", ".data", ".errors", ".hooks", ".metrics", ".models")
 # A statement that runs one of these prints timings and paths, which examples leave out.
-COMMAND = re.compile(r"\.(fit|validate|test|predict|export|partition)\(")
+COMMAND = re.compile(r"(\.(fit|validate|test|predict|export|partition)|run_study)\(")
 ASSIGNMENT = re.compile(r"\w+(, \w+)* = ")
 DEFINITION = re.compile(r"def (\w+)\(")
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 from torch.optim.lr_scheduler import CosineAnnealingLR
@@ -13,12 +14,13 @@ from fl_lightning.errors import require
 from fl_lightning.federation.context import StageContext
 from fl_lightning.federation.lightning.evaluating import OwnEvaluation
 from fl_lightning.federation.lightning.refusals import notes_on, require_served
-from fl_lightning.federation.lightning.schedule import monitored
+from fl_lightning.federation.lightning.schedule import Schedule, monitored
 from fl_lightning.federation.lightning.stand_in import OWN, StandInTrainer
 from fl_lightning.federation.personal import is_personal_only, map_personal_models
 from fl_lightning.federation.selection import OwnScores
 from fl_lightning.federation.visit import Visit
 from fl_lightning.hooks.wrapped import Wrapped, overrides
+from fl_lightning.runtime.switches import attribute_set
 
 
 @contextmanager
@@ -52,8 +54,25 @@ def own_validation(context: StageContext, data: TrainingData) -> tuple[OwnScores
         keys = dict.fromkeys(key for own in logged for key in own)
         return {key: float(np.mean([own[key] for own in logged if key in own])) for key in keys}
 
-    is_personal = whole.is_wanted and is_personal_only(context.stage.callbacks)
-    return mean_over_clients if is_personal else whole, whole.names()
+    def with_optimizer(round: int, scores: Mapping[str, float]) -> dict[str, float]:
+        with attribute_set(trainer, "global_step", trainer.global_step):
+            _schedule(context, data, round + 1)
+        is_personal = is_personal_only(context.stage.callbacks)
+        return (mean_over_clients if is_personal else whole)(round, scores)
+
+    if not whole.is_wanted:
+        return whole, []
+    _schedule(context, data, 1)
+    trainer.client = None
+    return with_optimizer, whole.names()
+
+
+def _schedule(context: StageContext, data: TrainingData, round: int) -> Schedule:
+    """The largest client's, for hooks that ask for the optimiser outside training."""
+    client = max(data.clients, key=lambda one: len(data.clients[one].train))
+    # The round before may not have its scores yet, so no client must go on from this.
+    aside = replace(context, replays=dict(context.replays))
+    return Visit(aside, round, client, data.clients[client], "rehearsal", True).schedule()
 
 
 def rehearse(
@@ -66,8 +85,7 @@ def rehearse(
         mode: Whether the trainer's monitor is best at its min or its max.
     """
     trainer, model = context.trainer, context.module
-    client = min(data.clients, key=lambda one: len(data.clients[one].train))
-    schedule = Visit(context, 1, client, data.clients[client], "rehearsal", True).schedule()
+    schedule = _schedule(context, data, 1)
     notes = notes_on(trainer.lightning_module)
     notes += [
         f"The model's own {key.replace(OWN, 'val/')} is logged as {key}, beside the shipped score"

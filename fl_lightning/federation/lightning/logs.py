@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from numbers import Number
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import Metric
@@ -52,7 +53,7 @@ class Logs:
             self._open[name] = value
             return
         require(
-            isinstance(value, Number | Tensor),
+            isinstance(value, Number | Tensor | np.ndarray | np.generic),
             f"self.log({name!r}) takes a number, a tensor or a Metric, not {type(value).__name__}",
         )
         self.latest[name] = value = _as_tensor(value)

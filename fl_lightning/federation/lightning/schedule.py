@@ -4,7 +4,7 @@ import inspect
 import math
 import warnings
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from copy import deepcopy
 from typing import Any
 
@@ -17,6 +17,7 @@ from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch import nn
 from torch.optim import Optimizer, SparseAdam
 
+from fl_lightning._base.storage import require_storable
 from fl_lightning.errors import InputError, first_line, listing, require
 from fl_lightning.federation.lightning.stand_in import StandInTrainer
 from fl_lightning.hooks.wrapped import overrides
@@ -64,8 +65,11 @@ class Schedule:
                     self.after("step", min(end, batches))
                 self.after("epoch", epoch + 1)
             self._after_validation(earlier)
-        if self.configs:
-            self._replays[key] = round - 1, deepcopy(self._state())
+        # Only plain values are sure to mean the same in the next client's schedulers.
+        with suppress(InputError):
+            if self.configs:
+                require_storable(state := self._state(), "a schedule")
+                self._replays[key] = round - 1, deepcopy(state)
 
     def after(self, interval: str, count: int) -> None:
         """`count` is that of the epoch's batches, or of the epochs, so far."""
