@@ -11,10 +11,11 @@ demo: install
 
 test: install
 	$(BIN)/pytest -n 2 --dist worksteal -m 'not gpu and not thorough'
-	$(BIN)/pytest -n 2 --dist worksteal -m gpu --pretend-gpus=2
+	$(BIN)/pytest -n 2 --dist worksteal -m 'gpu and not thorough' --pretend-gpus=2
 
 test-all: test
-	$(BIN)/pytest -n 2 --dist worksteal -m thorough
+	$(BIN)/pytest -n 2 --dist worksteal -m 'thorough and not gpu'
+	$(BIN)/pytest -n 2 --dist worksteal -m 'gpu and thorough' --pretend-gpus=2
 
 quick: install
 	$(BIN)/pytest -n 2 --dist worksteal -m 'not gpu and not slow and not thorough'

@@ -10,4 +10,8 @@ def thorough(*values):
 def thorough_but(usual, values):
     """`values` as cases, of which `make test` runs the `usual` ones."""
     assert set(usual) <= set(values)
-    return [value if value in usual else thorough(value) for value in values]
+    return [value if value in usual else thorough(*_as_tuple(value)) for value in values]
+
+
+def _as_tuple(value):
+    return value if isinstance(value, tuple) else (value,)

@@ -74,6 +74,7 @@ class SetUp(Exception):
     """Ends a run that was not refused."""
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_these_pairs_are_refused_and_no_others(monkeypatch):
     def stop(*_):

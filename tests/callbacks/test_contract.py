@@ -29,7 +29,8 @@ CASES = [*METHODS, "FedProx+CLIMB", "MOON+CLIMB", "MOON+CUCB", "FedALA+FedFed", 
 # These are alike enough to be tried together.
 FAULTS = ("ClientDropout", "LabelNoise", "ScaledUpdates")
 CASES = [*(case for case in CASES if case not in FAULTS), "+".join(FAULTS)]
-ALONE = [case for case in CASES if "+" not in case or "LabelNoise" in case]
+# Between them, these have every method.
+USUAL = [*TOGETHER, "FedAvg", "LocalOnly", "LogitAdjustment", "FedRS", "+".join(FAULTS)]
 WITH_NEUTRAL = [case for case in CASES if METHODS.get(case, ({}, {}))[1] is not None]
 
 
@@ -51,6 +52,7 @@ def fedavg(tmp_path_factory):
 
 def test_every_shipped_method_is_under_contract_and_has_a_preset():
     assert set(METHODS) == set(callbacks.__all__) - {"EarlyStopping"}
+    assert set(METHODS) == {name for case in USUAL for name in case.split("+")}
     assert {f"method/{name.lower()}" for name in METHODS} < set(presets())
 
 
@@ -64,7 +66,7 @@ def test_the_neutral_setting_is_fedavg(case, fedavg):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("cohort", [thorough(None), 3])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", thorough_but(USUAL, CASES + TOGETHER))
 def test_workers_and_interruptions_change_nothing(case, cohort, fedavg):
     run = partial(fit, clients_per_round=cohort, rounds=4)
     results = run("whole", callbacks=made(case))
@@ -76,7 +78,7 @@ def test_workers_and_interruptions_change_nothing(case, cohort, fedavg):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("options", thorough_but(OPTIONS[:-2], OPTIONS))
 def test_options_give_the_same_bits_on_two_workers_and_after_a_resume(options):
     run = partial(fit, clients_per_round=3, rounds=4)
     run("whole", **options())
@@ -109,7 +111,7 @@ class Interruption(Callback):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", thorough_but(ALONE, CASES))
+@pytest.mark.parametrize("case", thorough_but([*TOGETHER, "LocalOnly"], CASES + TOGETHER))
 def test_a_pretrained_model_resumes_and_survives_exceptions(case, monkeypatch):
     """In a small cohort, some clients first train after the resume."""
     donor = Pretrained(4)
@@ -145,7 +147,7 @@ class Awkward(Partition):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("head", [Binomial, thorough(CrossEntropy), OrdinalEncoding])
+@pytest.mark.parametrize("head", [thorough(Binomial), thorough(CrossEntropy), OrdinalEncoding])
 @pytest.mark.parametrize("case", CASES)
 def test_every_head_trains_with_awkward_clients(case, head):
     # The last map of these images is one pixel, on which one sample has no batch statistics.

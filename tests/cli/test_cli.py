@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from cases import thorough_but
 from support import (
     COMMAND,
     TINY,
@@ -77,7 +78,10 @@ def test_a_class_has_help_of_its_own(capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", presets())
+@pytest.mark.parametrize(
+    "preset",
+    thorough_but(["protocol/ordinal", "recipe/finetune", "method/ordinalprior"], presets()),
+)
 def test_each_preset_prints_a_config_that_reads_back_the_same(printed, preset):
     config = printed("--config", preset)
     Path("printed.yaml").write_text(yaml.safe_dump(config))

@@ -64,7 +64,7 @@ def twin_client():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", thorough_but(TOGETHER, [*TOGETHER, *METHODS]))
+@pytest.mark.parametrize("case", thorough_but(TOGETHER[:2], [*TOGETHER, *METHODS]))
 def test_every_method_treats_a_plain_module_like_a_client(case):
     fit("plain", seeded(Twin), callbacks=made(case), clients_per_round=3)
     fit("client", twin_client(), callbacks=made(case), clients_per_round=3)

@@ -6,6 +6,7 @@ from itertools import cycle
 import pretend
 import pytest
 import torch
+from cases import thorough_but
 from cuda_support import BACKENDS, PRECISIONS, on_cuda
 from host_waits import NoWaiting
 from method_cases import METHODS, TOGETHER, made
@@ -30,6 +31,7 @@ HEADS = {
     for name in models.__all__
     if issubclass(head := getattr(models, name), models.Head) and head is not models.Head
 } | {link: partial(models.CumulativeLink, link) for link in ("probit", "cloglog")}
+OPTION_CASES = [*zip(OPTIONS, cycle(PRECISIONS[::-1]))]
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -44,7 +46,7 @@ def test_learns(precision):
     assert results["test"]["amae"] < 0.7
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", thorough_but(["LocalOnly", "LabelNoise", "FedRS"], METHODS))
 def test_a_method_resumes_with_the_same_bits(method):
     run = partial(on_cuda, clients_per_round=3)
     run("whole", callbacks=made(method))
@@ -53,7 +55,10 @@ def test_a_method_resumes_with_the_same_bits(method):
     assert_same_run("parts", "whole")
 
 
-@pytest.mark.parametrize(("options", "precision"), [*zip(OPTIONS, cycle(PRECISIONS[::-1]))])
+@pytest.mark.parametrize(
+    ("options", "precision"),
+    thorough_but(OPTION_CASES[:-2], OPTION_CASES),
+)
 def test_options_give_the_same_bits_on_two_workers(options, precision):
     run = partial(on_cuda, clients_per_round=3, precision=precision)
     run("whole", **options())

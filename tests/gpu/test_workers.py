@@ -17,6 +17,10 @@ from fl_lightning import InputError
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("without_figures")]
 both_backends = pytest.mark.parametrize("backend", BACKENDS)
+# For the longest tests.
+mostly_nccl = pytest.mark.parametrize(
+    "backend", [pytest.param({}, id="gloo", marks=pytest.mark.thorough), BACKENDS[1]]
+)
 
 FIT = [
     "fit",
@@ -41,7 +45,7 @@ def undisturbed(tmp_path_factory):
 
 
 @pytest.mark.pretend
-@both_backends
+@mostly_nccl
 def test_five_clients_resume_on_two_nodes_of_four_gpus(undisturbed, backend):
     """Ranks 3 to 5 are on the GPUs 0 to 2, which NCCL would not guess."""
     for rounds in (1, 3):
@@ -56,7 +60,7 @@ def test_two_nodes_that_are_started_by_hand(undisturbed):
     assert_same_run("run", undisturbed)
 
 
-@both_backends
+@mostly_nccl
 def test_the_warning_of_the_time_limit_ends_the_command(undisturbed, backend):
     """A Python of its own, since that could also hang as it exits."""
     command = [*pretend.python(), "-m", "fl_lightning", *FIT, *as_options(backend)]

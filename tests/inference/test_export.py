@@ -67,6 +67,7 @@ def test_predict_and_a_script_without_this_project_preprocess_as_training_did():
         cli("export", "--ckpt_path=run")
 
 
+@pytest.mark.thorough
 def test_a_resnet_exports_for_any_batch():
     model = tiny_model(backbone=ResNet(), head=CrossEntropy())
     fit(model=model, data=tiny_data(partition=IID(1), batch_size=150), rounds=1)
