@@ -30,7 +30,7 @@ NOT_OF_A_CLIENT = {
     *members(LightningModule()).keys(),
     *("optimizer", "additions", "num_features", "_channels", "_validated_rule"),
     *("_options", "lr_scheduler", "_class_weights"),
-    *("_channels_last", "_kept_in_eval", "_sets_frozen_apart"),
+    *("_channels_last", "_kept_in_eval", "_sets_frozen_apart", "_sends_frozen"),
     "_load_state_dict_post_hooks",
 }
 

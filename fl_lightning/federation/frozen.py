@@ -1,14 +1,22 @@
 """The tensors that a run leaves alone. They lie in the module only, so none may change there."""
 
+import inspect
+import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
 
+from fl_lightning._base.members import is_users
 from fl_lightning.errors import InputError, listing
 from fl_lightning.hooks import Tensors
+from fl_lightning.hooks.wrapped import unwrapped
 from fl_lightning.models.network import Network
+
+BUILDS = re.compile("init|build|setup|pretrained|reset|configure")
+WRITES = {"data", "copy_", "mul_", "add_", "sub_", "lerp_", "load_state_dict", "update_parameters"}
+WRITES |= {f"_foreach_{name}" for name in WRITES}
 
 
 class Frozen:
@@ -68,6 +76,27 @@ class Update(Tensors):
     def __reduce__(self) -> tuple[type, tuple[Tensors]]:
         """Copies are plain dicts, without the frozen tensors."""
         return dict, (dict(self),)
+
+
+def send_if_written(model: Network, callbacks: Iterable[object]) -> list[str]:
+    """A teacher or a moving average is frozen, and yet changes. Returns a note for the user.
+
+    What `freeze` and `lora_rank` name is meant to stay as it is.
+    """
+    model._sends_frozen = False
+    if model._options.freeze or model._options.lora_rank or not model.frozen_state():
+        return []
+    for part in (*unwrapped(model).modules(), *callbacks):
+        for cls in filter(is_users, type(part).__mro__):
+            for name, member in vars(cls).items():
+                code = inspect.unwrap(member).__code__ if inspect.isfunction(member) else None
+                if code and not BUILDS.search(name) and WRITES.intersection(code.co_names):
+                    model._sends_frozen = True
+                    return [
+                        f"{cls.__name__}.{name} may change frozen parameters, so they are "
+                        "averaged and counted as sent"
+                    ]
+    return []
 
 
 def _bits(tensor: Tensor) -> Tensor:

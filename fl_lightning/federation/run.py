@@ -25,6 +25,7 @@ from fl_lightning.experiment.settings import VARIABLE, experiment_settings
 from fl_lightning.federation.client_state import ClientStates
 from fl_lightning.federation.compatibility import check_compatible, check_rebalancing, name_of
 from fl_lightning.federation.context import StageContext
+from fl_lightning.federation.frozen import send_if_written
 from fl_lightning.federation.global_model import GlobalModel, make_resident, weights_sha256
 from fl_lightning.federation.lightning.evaluating import OwnEvaluation
 from fl_lightning.federation.lightning.hosting import hosted, own_validation, rehearse
@@ -172,7 +173,9 @@ class Run:
             self.clients_per_round,
         )
         trainer = self._trainer_of(main, workers, cleanup)
+        on_frozen = send_if_written(self.model, [*self.callbacks, *trainer.callbacks])
         earlier, notes = self._plan_stages(data, workers)
+        notes += on_frozen
         stages = [
             self._stage_run(stage, self._trainer_of(stage, workers, cleanup), data, workers, notes)
             for stage in earlier

@@ -43,6 +43,8 @@ class Network(Buildable, LightningModule):
     _channels_last = True
     # In a run of the first revision, frozen layers are sent, and are put in training mode too.
     _sets_frozen_apart = True
+    # Where the user's code updates them by hand.
+    _sends_frozen = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -112,7 +114,7 @@ class Network(Buildable, LightningModule):
             >>> sorted(model.state_dict().keys() - model.frozen_state().keys())
             ['head.linear.bias', 'head.linear.weight']
         """
-        if not self._sets_frozen_apart:
+        if self._sends_frozen or not self._sets_frozen_apart:
             return {}
         # Elsewhere, a parameter without a gradient is often one that code updates by hand.
         parts = (*OWN_PARTS, *(self._options.freeze or ()))

@@ -260,3 +260,22 @@ def test_every_method_trains_in_part_and_resumes_or_refuses(name, frozen):
     run("run", 2)
     run("run", 3)
     assert_same_run("run", "whole")
+
+
+class Teaching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.student, self.teacher = nn.Linear(12, 2), nn.Linear(12, 2).requires_grad_(False)
+
+    def forward(self, images):
+        if self.training:
+            self.teacher.weight.data.lerp_(self.student.weight.data, 0.5)
+        return self.student(images) + self.teacher(images)
+
+
+def test_a_frozen_layer_that_is_updated_by_hand_is_averaged():
+    net = Teaching()
+    before = net.teacher.weight.clone()
+    assert "Teaching.forward may change frozen" in fit(model=Client(net), rounds=1)["notes"][0]
+    gap = net.teacher.weight - net.student.weight
+    assert gap.norm() < (before - net.student.weight).norm() / 2
