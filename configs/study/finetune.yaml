@@ -11,7 +11,7 @@ data.partition.num_clients: 5
 data.partition.alpha: 10
 data.partition.p: 0.99
 trainer.monitor: val/amae
-# At this learning rate, training diverges under the large weights of the fitted head.
+# At this learning rate, training is unstable under the large weights of the fitted head.
 trainer.callbacks.OrdinalPrior.feedback: false
 
 axes:

@@ -11,6 +11,7 @@ import tomllib
 from importlib import import_module
 from pathlib import Path
 
+import huggingface_hub
 import openpyxl
 import pytest
 from studies import report, sweep
@@ -114,6 +115,19 @@ def cell(text, row, column):
     raise LookupError(f"no table has the row {row} and the column {column}")
 
 
+def assert_shown(page, output, tolerance):
+    """Each line that the page shows was printed, with figures within the tolerance."""
+    printed = output.replace(f"{Path.cwd()}/", "")
+    (shown,) = blocks(page, "text")
+    for line in shown.splitlines():
+        pattern = f"({FIGURE})".join(map(re.escape, re.split(FIGURE, line)))
+        pattern = re.sub(r"(?<=of\\ round\\ )\d+", "[0-9]+", pattern)
+        found = re.search(f"^{pattern}$", printed, re.MULTILINE)
+        assert found, f"{line!r} is not in:\n{printed}"
+        expected = [float(figure) for figure in re.findall(FIGURE, line)]
+        assert list(map(float, found.groups())) == pytest.approx(expected, abs=tolerance), line
+
+
 @pytest.mark.thorough
 @pytest.mark.slow
 def test_the_demo_prints_what_the_readme_shows():
@@ -129,15 +143,7 @@ def test_the_demo_prints_what_the_readme_shows():
     # Other CPUs round differently. That moves the scores, and with them the selected round.
     tolerance = float(re.search(rf"differ\s+by\s+up\s+to\s+({FIGURE})", README)[1])
     assert tolerance <= 0.04
-    printed = done.stdout.replace(f"{Path.cwd()}/", "")
-    (shown,) = blocks("README.md", "text")
-    for line in shown.splitlines():
-        pattern = f"({FIGURE})".join(map(re.escape, re.split(FIGURE, line)))
-        pattern = re.sub(r"(?<=of\\ round\\ )\d+", "[0-9]+", pattern)
-        found = re.search(f"^{pattern}$", printed, re.MULTILINE)
-        assert found, f"{line!r} is not in:\n{printed}"
-        expected = [float(figure) for figure in re.findall(FIGURE, line)]
-        assert list(map(float, found.groups())) == pytest.approx(expected, abs=tolerance), line
+    assert_shown("README.md", done.stdout, tolerance)
 
 
 def test_the_readmes_figures_are_those_of_the_results():
@@ -173,8 +179,9 @@ def test_the_tutorial(own_modules, capsys):
     install, activate, partition, fit, *studies = commands(page)
     assert install == ["make", "install"]
     assert activate == ["source", ".venv/bin/activate"]
+    small = ["--model.backbone=SmallNet", *TINY, "--trainer.rounds=1", "--trainer.devices=1"]
     for _, *arguments in (partition, fit):
-        cli(*arguments, *TINY, "--trainer.rounds=1", "--trainer.devices=1")
+        cli(*arguments, *small)
     for name in re.findall(r"`(runs/first/\S+)`", (ROOT / page).read_text()):
         assert Path(name).exists()
 
@@ -192,6 +199,19 @@ def test_the_tutorial(own_modules, capsys):
     assert "Mine" in Path("runs/gaps/report/report.html").read_text()
     fedavg, mine = (next(Path("runs/gaps").glob(f"{name}-*")) for name in ("FedAvg", "Mine"))
     assert rows(mine)[0]["client/0/weight"] != rows(fedavg)[0]["client/0/weight"]
+
+
+@pytest.mark.thorough
+@pytest.mark.slow
+def test_the_tutorials_recipe_prints_what_it_shows(capsys):
+    try:
+        huggingface_hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+    except huggingface_hub.errors.LocalEntryNotFoundError as error:
+        pytest.skip(f"Hugging Face cannot be reached, and the weights are not cached: {error}")
+    page = "docs/tutorial.md"
+    _, *arguments = commands(page)[3]
+    cli(*arguments)
+    assert_shown(page, capsys.readouterr().out, tolerance=0.05)
 
 
 @pytest.mark.thorough
