@@ -28,7 +28,6 @@ PUBLIC_PACKAGES = (
     "fl_lightning.models",
     "torch.nn",
     "torch.optim",
-    "torch.optim.lr_scheduler",
 )
 
 

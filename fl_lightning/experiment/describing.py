@@ -3,7 +3,7 @@
 import inspect
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pydoc import ErrorDuringImport, locate
 from typing import Any
 
@@ -87,7 +87,15 @@ def _plain_arguments(model: LightningModule) -> dict[str, Any]:
     """A plain module has its arguments from the command line, or as far as it has kept them."""
     names = parameters_of(type(model))
     saved = {name: value for name, value in model.hparams.items() if name in names}
-    return saved | arguments_of(model) if given_arguments(model) else arguments_of(model) | saved
+    found = saved | arguments_of(model) if given_arguments(model) else arguments_of(model) | saved
+    return {name: _as_factory(value) for name, value in found.items()}
+
+
+def _as_factory(value: Any) -> Any:
+    """In the form that the parser reads for an `OptimizerCallable` or the like."""
+    if isinstance(value, partial) and isinstance(value.func, type):
+        return {"class_path": class_path(value.func), "init_args": value.keywords}
+    return value
 
 
 def with_input(experiment: Experiment, name: str, value: object) -> Experiment:

@@ -19,12 +19,13 @@ from lightning.fabric.loggers import Logger
 from torchmetrics import Metric
 
 from fl_lightning._base.configurable import remember
-from fl_lightning.errors import InputError
+from fl_lightning.errors import InputError, require
 from fl_lightning.experiment.by_type import WORD, Takes, read_setting
 from fl_lightning.experiment.logger_config import PlannedLogger, full_logger_path, required_folders
 from fl_lightning.experiment.masks import MASK, unmasked, without_masks
 from fl_lightning.experiment.plain_yaml import as_yaml, load_collection
 from fl_lightning.experiment.scalars import BARE, NULL, Bare
+from fl_lightning.models.schedules import needs_python
 
 MODE = "fl-lightning"
 
@@ -96,6 +97,8 @@ def _by_type(action: Any, method: Callable[..., Any], value: Any, *args: Any, **
         # When a class is built, its extra arguments reach it unread.
         if not is_building:
             read = _with_extras_read(_with_logger_paths(read) if is_logger else read)
+        if action.dest.endswith("scheduler") and not is_building:
+            read = _with_scheduler_path(read, action.dest)
     except ValueError as error:
         raise TypeError(f'Parser key "{action.dest}":\n{error}') from error
     if read is None and value is not None:
@@ -131,6 +134,23 @@ def _with_logger_paths(value: Any) -> Any:
     if isinstance(value, dict) and isinstance(value.get("class_path"), str):
         return value | {"class_path": full_logger_path(value["class_path"])}
     return full_logger_path(value) if isinstance(value, str) else value
+
+
+def _with_scheduler_path(value: Any, key: str) -> Any:
+    """Lightning has a `ReduceLROnPlateau` too, so PyTorch's needs its full name."""
+    entry = value if isinstance(value, dict) else {"class_path": value}
+    if not isinstance(path := entry.get("class_path"), str):
+        return value
+    if key == "model.lr_scheduler":
+        require(
+            not needs_python(entry) and not path.endswith(("SequentialLR", "ChainedScheduler")),
+            f"{key}: only Python can give a scheduler that holds others, or a lambda. For a "
+            "warm-up, set model.warmup_rounds",
+        )
+    if path != "ReduceLROnPlateau":
+        return value
+    full = f"torch.optim.lr_scheduler.{path}"
+    return value | {"class_path": full} if isinstance(value, dict) else full
 
 
 def _read(value: Any, takes: Takes) -> Any:

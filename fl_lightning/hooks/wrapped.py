@@ -1,7 +1,8 @@
 """A plain LightningModule as a `Client`, which is all that the engine and the methods know."""
 
+import copy
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Self
 
 import torch
@@ -47,14 +48,18 @@ class Wrapped(Client):
         self._evaluating = [layer for layer in module.modules() if not layer.training]
         resting = frozen_in_eval_mode(nn.ModuleList([module]))
         module.eval()
-        logits, calls = _tried(module, shape, num_classes)
-        giving = [(layer, given) for layer, given, output in calls if _are_alike(output, logits)]
-        linear = [one for one, given in giving if type(one) is nn.Linear and given.dim() == 2]
-        vars(self)["outlet"] = outlet = linear[-1] if linear else giving[0][0]
+        outlet, self.num_features = _outlet(module, shape, num_classes)
+        # Its layers stay in eval mode, and whatever `forward` counts is counted on the copy.
+        training = copy.copy(module)
+        training.training = True
+        with suppress(InputError):
+            # It may score with other layers than it trains, such as their moving average.
+            if (trained := _outlet(training, shape, num_classes)[0]) not in (outlet, training):
+                outlet, self.num_features = trained, 0
+        vars(self)["outlet"] = outlet
         self.head = CrossEntropy()
-        self.head.linear = outlet if linear else nn.Identity()  # type: ignore[assignment]
-        self.num_features = linear[-1].in_features if linear else 0
-        self.backbone = _without(module, outlet if linear else None)
+        self.head.linear = outlet if self.num_features else nn.Identity()  # type: ignore[assignment]
+        self.backbone = _without(module, outlet if self.num_features else None)
         self._kept_in_eval.clear()
         self._keep_in_eval(resting)
         self.eval()
@@ -111,6 +116,14 @@ def laid_out(model: nn.Module, batch: Batch) -> Batch:
 def contiguous(images: Tensor) -> Tensor:
     # Grey images pass for contiguous with either layout's strides, which convolutions go by.
     return images.clone(memory_format=torch.contiguous_format)
+
+
+def _outlet(module: nn.Module, shape: Shape, num_classes: int) -> tuple[nn.Module, int]:
+    """The layer that gives the logits, and the number of its features if it is linear."""
+    logits, calls = _tried(module, shape, num_classes)
+    giving = [(layer, given) for layer, given, output in calls if _are_alike(output, logits)]
+    linear = [one for one, given in giving if type(one) is nn.Linear and given.dim() == 2]
+    return (linear[-1], linear[-1].in_features) if linear else (giving[0][0], 0)
 
 
 @torch.no_grad()

@@ -1,17 +1,19 @@
 """From a checkpoint back to its model and its data settings."""
 
+import textwrap
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from jsonargparse import ArgumentError
 
 from fl_lightning._base.spelling import id_key
-from fl_lightning.errors import InputError, first_line, listing, require
+from fl_lightning.errors import InputError, listing, require
 from fl_lightning.experiment.describing import client_class
 from fl_lightning.experiment.metric_config import with_importable_metrics
 from fl_lightning.experiment.parser import TextParser
 from fl_lightning.federation.checkpoints import Checkpoint, load_checkpoint
 from fl_lightning.federation.soundness import selected_checkpoint
+from fl_lightning.models.schedules import needs_python
 from fl_lightning.tracking.folder import personal_checkpoint
 
 Section = TypeVar("Section")
@@ -40,7 +42,17 @@ def load_model_checkpoint(path: Path, client: str | int | None = None) -> Checkp
 
 def _usable(checkpoint: Checkpoint, file: Path) -> Checkpoint:
     config = with_importable_metrics(checkpoint["config"])
-    return checkpoint | {"folder": file.parent, "config": config}
+    return checkpoint | {"folder": file.parent, "config": without_python_scheduler(config)}
+
+
+def without_python_scheduler(config: dict[str, Any]) -> dict[str, Any]:
+    """A trained model has no use for one that the parser could not make."""
+    model = config["model"]
+    settings = model.get("init_args", model)
+    if not (isinstance(entry := settings.get("lr_scheduler"), dict) and needs_python(entry)):
+        return config
+    settings = settings | {"lr_scheduler": None}
+    return config | {"model": model | {"init_args": settings} if "init_args" in model else settings}
 
 
 def rebuild(cls: type[Section], checkpoint: Checkpoint, section: str) -> Section:
@@ -52,6 +64,7 @@ def rebuild(cls: type[Section], checkpoint: Checkpoint, section: str) -> Section
     try:
         return parser.instantiate(parser.parse_object({section: settings}))[section]
     except (ArgumentError, TypeError, ValueError) as error:
+        cause = textwrap.shorten(str(error), 200)
         raise InputError(
-            f"cannot rebuild the checkpoint's {section} ({first_line(error)}): pass it yourself"
+            f"cannot rebuild the checkpoint's {section} ({cause}): pass it yourself"
         ) from error

@@ -12,7 +12,11 @@ from fl_lightning.data.module import FederatedData
 from fl_lightning.errors import InputError, require
 from fl_lightning.experiment.describing import describe_model
 from fl_lightning.experiment.traces import process_kept
-from fl_lightning.inference.checkpoint import load_model_checkpoint, rebuild
+from fl_lightning.inference.checkpoint import (
+    load_model_checkpoint,
+    rebuild,
+    without_python_scheduler,
+)
 from fl_lightning.inference.rebuilding import load_into
 
 HEADER = "fl_lightning"
@@ -22,7 +26,9 @@ def add_header(checkpoint: dict[str, Any], model: Client, data: FederatedData) -
     """To a checkpoint of Lightning's, what it takes to build the model again."""
     checkpoint[HEADER] = {
         "model_class": class_path(type(model)),
-        "config": {"model": describe_model(model), "seed_everything": data.seed},
+        "config": without_python_scheduler(
+            {"model": describe_model(model), "seed_everything": data.seed}
+        ),
         "classes": data.classes,
         "preprocessing": {"shape": data.image_shape},
     }

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from lightning.pytorch.loggers.logger import DummyLogger
+
 from fl_lightning._base.console import say
 from fl_lightning._base.formats import FIRST_REVISION
 from fl_lightning.client import Client
@@ -86,6 +88,7 @@ def _report(
     )
     trainer = StandInTrainer(stage, Recipe(), checkpoint["folder"], workers.precision)
     trainer.global_step = checkpoint.get("global_step", 0)
+    trainer.loggers = [DummyLogger()]
     with trainer.attached():
         own = OwnEvaluation(
             "test" if split == "test" else "validation", model, trainer, samples, workers

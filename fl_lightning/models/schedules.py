@@ -82,3 +82,9 @@ def trial_scheduler(
 def describe_scheduler(factory: SchedulerFactory, optimizer: Optimizer) -> dict[str, Any]:
     scheduler, arguments = trial_scheduler(factory, optimizer)
     return {"class_path": class_path(type(scheduler)), "init_args": describe(arguments)}
+
+
+def needs_python(entry: dict[str, Any]) -> bool:
+    """Whether a described scheduler holds others, or code that cannot be imported."""
+    is_nested = "schedulers" in entry.get("init_args", {})
+    return is_nested or any(mark in str(entry) for mark in ("<lambda>", "<locals>", "__main__."))

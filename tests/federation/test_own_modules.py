@@ -10,6 +10,7 @@ import pytest
 import torch
 from cases import thorough_but
 from lightning.pytorch import callbacks as lightning_callbacks
+from lightning.pytorch.cli import OptimizerCallable
 from method_cases import METHODS, TOGETHER, made
 from modules import Busy, Noise, Plain, seeded
 from support import (
@@ -338,3 +339,36 @@ def test_a_run_of_the_first_revision_goes_on_without_hooks_and_counters(monkeypa
         in fit("old", Annealed(SmallNet(4)), rounds=2)["notes"][0]
     )
     assert_same_run("old", "usual")
+
+
+class Averaged(Plain):
+    def __init__(self):
+        super().__init__()
+        self.average = nn.Linear(144, 5).requires_grad_(False)
+
+    def forward(self, x):
+        return super().forward(x) if self.training else self.average(x.flatten(1))
+
+
+def test_a_module_that_scores_with_other_layers_than_it_trains():
+    for run, methods in (("plain", []), ("adjusted", [FedLC()])):
+        fit(run, seeded(Averaged), callbacks=methods, rounds=1)
+    assert results("plain")["weights_sha256"] != results("adjusted")["weights_sha256"]
+    with pytest.raises(InputError, match=r"nn\.Linear"):
+        fit(model=Averaged(), callbacks=[FedRep()])
+
+
+class WithFactory(Plain):
+    def __init__(self, optimizer: OptimizerCallable):
+        super().__init__()
+        self.save_hyperparameters()
+
+    def configure_optimizers(self):
+        return self.hparams.optimizer(self.parameters())
+
+
+def test_a_partial_optimiser_stands_in_the_config():
+    fit(model=WithFactory(partial(torch.optim.Adam, lr=0.02)), rounds=1)
+    described = checkpoint()["config"]["model"]["init_args"]["optimizer"]
+    assert described == {"class_path": "torch.optim.Adam", "init_args": {"lr": 0.02}}
+    assert FederatedTrainer().test(ckpt_path="run")["amae"] == results()["test"]["amae"]

@@ -181,3 +181,30 @@ def test_a_setting_that_is_assigned_later_takes_effect():
     assert rates() == [0.03, 0.06]
     with pytest.raises(InputError, match="head_lr must be at least 0"):
         model.head_lr = -1
+
+
+def test_a_run_with_nested_schedulers_is_tested_but_not_repeated_from_its_config():
+    def nested(optimizer):
+        parts = [lr_scheduler.ConstantLR(optimizer, 0.5), lr_scheduler.StepLR(optimizer, 1)]
+        return lr_scheduler.SequentialLR(optimizer, parts, [1])
+
+    fit(model=scheduled(nested))
+    assert rates() == [0.03, 0.06, 0.006]
+    assert FederatedTrainer().test(ckpt_path="run")["amae"] == results()["test"]["amae"]
+    with pytest.raises(InputError, match="only Python can give a scheduler that holds others"):
+        cli("fit", "--config=run/config.yaml")
+
+
+def test_the_plateau_scheduler_has_its_short_name(capsys):
+    with pytest.raises(SystemExit):
+        cli("fit", "--model.lr_scheduler=ReduceLROnPlateau", "--print_config")
+    assert "torch.optim.lr_scheduler.ReduceLROnPlateau" in capsys.readouterr().out
+
+
+def test_a_setting_that_an_override_would_drop_is_refused():
+    class Own(Client):
+        def configure_optimizers(self):
+            return SGD(self.parameters())
+
+    with pytest.raises(InputError, match=r"replaces the one that applies model\.head_lr"):
+        fit(model=Own(head_lr=0.1))

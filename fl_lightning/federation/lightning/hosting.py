@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
-from torch.optim.lr_scheduler import CosineAnnealingLR
+from torch.optim.lr_scheduler import CosineAnnealingLR, OneCycleLR
 
 from fl_lightning._base.seeding import reseed
 from fl_lightning.client import Client
@@ -114,6 +114,13 @@ def rehearse(
                     "when the cosine has ended. Raise the scheduler's T_max with the rounds"
                 )
     schedule.go_to(context.stage.rounds + 1)
+    for config in schedule.configs:
+        scheduler = getattr(config.scheduler, "after", None) or config.scheduler
+        if isinstance(scheduler, OneCycleLR) and scheduler.last_epoch < scheduler.total_steps - 1:
+            notes.append(
+                f"The run takes only {scheduler.last_epoch} of OneCycleLR's "
+                f"{scheduler.total_steps} steps"
+            )
     if isinstance(model, Wrapped) and model._evaluating:
         count = len(model._evaluating)
         notes.append(f"{count} of the model's layers are in eval mode, and stay so in training")

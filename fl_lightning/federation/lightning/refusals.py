@@ -39,6 +39,10 @@ INSTEAD_OF_CALLBACK = {
     callbacks.WeightAveraging: "FedSoup averages the models of several rounds",
     callbacks.ProgressBar: "a run shows its own progress",
 }
+APPLIED_BY = {
+    **dict.fromkeys(("lr_scheduler", "warmup_rounds", "head_lr"), "configure_optimizers"),
+    "class_weights": "training_step",
+}
 TRAINING_HOOKS = ("on_train_", "on_validation_", "training_step", "validation_step")
 THAWS = ("unfreeze", "requires_grad_")
 
@@ -73,6 +77,8 @@ def require_runnable(module: Any, data: FederatedData) -> None:
         f"{name} optimises by hand, but the methods take part in each step: return the loss from "
         "training_step, and change gradients in on_before_optimizer_step or optimizer_step",
     )
+    if isinstance(module, Client):
+        _require_settings_used(module)
     for hook, code in _hooks_of(module):
         require(
             hook not in SETUP_HOOKS or not _trainer_attributes(code),
@@ -129,6 +135,24 @@ def notes_on(module: Any) -> list[str]:
     if overrides(module, "predict_step"):
         notes.append(f"predict and export use {name}.forward, and not its predict_step")
     return notes
+
+
+def _require_settings_used(model: Client) -> None:
+    """An override that neither calls ours nor reads a setting would drop it in silence."""
+    used = {
+        name
+        for cls in type(model).__mro__[: type(model).__mro__.index(Client)]
+        for key, member in vars(cls).items()
+        if inspect.isfunction(member) and key != "__init__"
+        for name in inspect.unwrap(member).__code__.co_names
+    }
+    for setting, hook in APPLIED_BY.items():
+        require(
+            not (getattr(model._options, setting) and overrides(model, hook))
+            or used & {hook, setting},
+            f"{type(model).__name__}.{hook} replaces the one that applies model.{setting}: call "
+            f"super().{hook} in it, or leave the setting out",
+        )
 
 
 def _hooks_of(owner: object) -> Iterator[tuple[str, CodeType]]:
