@@ -43,6 +43,13 @@ def add_adapters(backbone: nn.Module, layers: set[nn.Module], rank: int) -> None
         # The code around a layer may ask for its stride, for example.
         for name in vars(layer).keys() & set(getattr(layer, "__constants__", ())):
             vars(adapted).setdefault(name, vars(layer)[name])
+        # peft gives both factors the layer's own class, whose fast path is for other shapes.
+        for factor in (
+            *adapted.get_submodule("lora_A").children(),
+            *adapted.get_submodule("lora_B").children(),
+        ):
+            if isinstance(factor, nn.Conv2d):
+                factor.__class__ = nn.Conv2d
         guard_narrow_maps(adapted.get_submodule("lora_A"))
     replace_layers(backbone, dict(zip(chosen, holder.values(), strict=True)), ("lora_rank", rank))
 

@@ -22,7 +22,7 @@ from torch import nn
 from fl_lightning import Client, FederatedTrainer, InputError
 from fl_lightning.federation.global_model import GlobalModel
 from fl_lightning.hooks import Callback
-from fl_lightning.models import SmallNet
+from fl_lightning.models import ConvNet, SmallNet
 from fl_lightning.tracking.locating import Request
 
 pytestmark = pytest.mark.usefixtures("without_figures")
@@ -279,3 +279,12 @@ def test_a_frozen_layer_that_is_updated_by_hand_is_averaged():
     assert "Teaching.forward may change frozen" in fit(model=Client(net), rounds=1)["notes"][0]
     gap = net.teacher.weight - net.student.weight
     assert gap.norm() < (before - net.student.weight).norm() / 2
+
+
+def test_adapters_on_layers_with_a_fast_path():
+    model = Client(ConvNet(), lora_rank=2)
+    model.build((3, 32, 32), 5, seed=0)
+    model(torch.rand(32, 3, 32, 32)).sum().backward()
+    ups = [one for name, one in model.named_parameters() if "lora_B" in name]
+    assert len(ups) == 4
+    assert all(one.grad.any() for one in ups)
