@@ -384,7 +384,7 @@ class FederatedTrainer:
             model=as_client(model),
             data=data,
             callbacks=in_running_order(methods, experiment.revision),
-            lightning_callbacks=[one for one in self.callbacks if not isinstance(one, Callback)],
+            lightning_callbacks=self._lightning_callbacks,
             folder=folder,
             seed=seed,
             rounds=self.rounds,
@@ -432,7 +432,7 @@ class FederatedTrainer:
     def _using(
         self, checkpoint: Checkpoint, model: LightningModule | None
     ) -> AbstractContextManager[Client]:
-        return trained_model(checkpoint, model, self.allow_code_change)
+        return trained_model(checkpoint, model, self.allow_code_change, self._lightning_callbacks)
 
     def _score(
         self,
@@ -449,12 +449,24 @@ class FederatedTrainer:
         checkpoint, hardware = self._checkpoint(ckpt_path, client), self._hardware()
         with self._using(checkpoint, model) as trained:
             is_checked = self.allow_code_change or is_proven(checkpoint)
-            return score_split(checkpoint, trained, datamodule, split, hardware, is_checked)
+            return score_split(
+                checkpoint,
+                trained,
+                datamodule,
+                split,
+                hardware,
+                is_checked,
+                self._lightning_callbacks,
+            )
 
     def _checkpoint(self, path: str | Path | None, client: str | int | None) -> Checkpoint:
         path = path or self.folder
         require(path is not None, "give ckpt_path: a checkpoint, or a run folder")
         return load_model_checkpoint(absolute(str(path)), client)
+
+    @property
+    def _lightning_callbacks(self) -> list[LightningCallback]:
+        return [one for one in self.callbacks if not isinstance(one, Callback)]
 
     @property
     def _devices(self) -> int | None:

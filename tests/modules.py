@@ -91,6 +91,17 @@ class Noise(L.Callback):
             last.grad += self.size * self.steps * torch.randn_like(last)
 
 
+class Tally(L.Callback):
+    def __init__(self, step: int = 1):
+        self.increment, self.total = step, 0
+
+    def on_train_batch_end(self, *_):
+        self.total += self.increment
+
+    def on_test_epoch_end(self, trainer, pl_module):
+        pl_module.log("tally", float(self.total + self.increment))
+
+
 def seeded(cls, **settings):
     with torch.random.fork_rng([]):
         torch.manual_seed(0)

@@ -123,6 +123,11 @@ def arguments_of(instance: object) -> dict[str, Any]:
     return defaults_of(type(instance)) | given_arguments(instance) | resolved_paths
 
 
+def is_described(instance: object) -> bool:
+    """Whether `describe` gives all the arguments that built it."""
+    return GIVEN in vars(instance) or not parameters_of(type(instance))
+
+
 def describe(value: Any) -> Any:
     """`value` as plain data, in the form that config files use."""
     if isinstance(value, Enum):

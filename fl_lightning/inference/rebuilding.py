@@ -1,6 +1,6 @@
 """The model of a checkpoint, with proof that it is the one that was trained."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -25,7 +25,10 @@ from fl_lightning.inference.checkpoint import rebuild
 
 @contextmanager
 def trained_model(
-    checkpoint: Checkpoint, given: LightningModule | None, allow_code_change: bool
+    checkpoint: Checkpoint,
+    given: LightningModule | None,
+    allow_code_change: bool,
+    callbacks: Sequence[object] = (),
 ) -> Iterator[Client]:
     """`given`, or else the config's model, with the checkpoint's weights and on the CPU."""
     with process_kept():
@@ -37,7 +40,7 @@ def trained_model(
             f"the checkpoint's model is a {checkpoint['model_class']}: "
             "pass one as model=, in Python",
         )
-        with traced(own) as trace:
+        with traced(own, callbacks) as trace:
             model = as_client(own)
             with edits_kept(model):
                 _build(model, checkpoint)

@@ -1,7 +1,9 @@
 """The `validate` and `test` commands."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from lightning.pytorch import Callback as LightningCallback
 from lightning.pytorch.loggers.logger import DummyLogger
 
 from fl_lightning._base.console import say
@@ -20,6 +22,7 @@ from fl_lightning.federation.recipe import Recipe
 from fl_lightning.federation.soundness import require_scores_as_logged
 from fl_lightning.hooks import Stage
 from fl_lightning.inference.checkpoint import rebuild
+from fl_lightning.inference.listeners import listeners, listening
 from fl_lightning.inference.unseen import with_unseen_split
 from fl_lightning.runtime.hardware import Hardware
 from fl_lightning.runtime.workers import Workers
@@ -34,10 +37,12 @@ def score_split(
     split: str,
     hardware: Hardware,
     is_checked: bool,
+    callbacks: Sequence[LightningCallback],
 ) -> dict[str, Any]:
     """Unless `is_checked`, the model must first show the validation loss that the run logged."""
     with hardware.applied():
-        report = _report(checkpoint, model, data, split, hardware.one_worker(), is_checked)
+        workers = hardware.one_worker()
+        report = _report(checkpoint, model, data, split, workers, is_checked, callbacks)
     ordered = checkpoint.get("ordered", True)
     name = "Test" if split == "test" else "Validation"
     say(f"{name} scores of round {checkpoint['round']}:\n{score_lines(report, ordered)}")
@@ -55,6 +60,7 @@ def _report(
     split: str,
     workers: Workers,
     is_checked: bool,
+    callbacks: Sequence[LightningCallback],
 ) -> dict[str, Any]:
     data = data or rebuild(FederatedData, checkpoint, "data")
     settings = describe_data(data)
@@ -86,10 +92,11 @@ def _report(
     stage = Stage(
         "main", model, checkpoint["round"], (), checkpoint["config"]["trainer"]["local_epochs"]
     )
-    trainer = StandInTrainer(stage, Recipe(), checkpoint["folder"], workers.precision)
+    callbacks = listeners(checkpoint, model, callbacks)
+    trainer = StandInTrainer(stage, Recipe(), checkpoint["folder"], workers.precision, callbacks)
     trainer.global_step = checkpoint.get("global_step", 0)
     trainer.loggers = [DummyLogger()]
-    with trainer.attached():
+    with listening(trainer, checkpoint, "test" if split == "test" else "validate"):
         own = OwnEvaluation(
             "test" if split == "test" else "validation", model, trainer, samples, workers
         )

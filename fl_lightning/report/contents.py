@@ -42,7 +42,8 @@ class Report:
 def compile_report(records: Records, resamples: int | None, figures: bool) -> Report:
     folds = axes_of_folds(records)
     roles = ReportSettings.of(records.report, records.axes, folds)
-    metrics, own_names = chosen_metrics(roles.metrics, records.runs), own_scores(records.runs)
+    metrics = chosen_metrics(roles.metrics, records.runs)
+    scored = {split: [*SCORES, *own_scores(records.runs, split)] for split in ("val", "test")}
     settings, tuning = gather(records.runs, records.axes), []
     if roles.tune:
         settings, table = tune(settings, roles.tune, metrics[0])
@@ -91,7 +92,7 @@ def compile_report(records: Records, resamples: int | None, figures: bool) -> Re
         tables={title: [t for t in tables if t.sections] for title, tables in chapters.items()},
         headline=[table for table in headline if table.sections],
         pictures=draw_all(layout, metrics) if figures and done else {},
-        runs=[_run_row(run, records, [*SCORES, *own_names]) for run in records.runs],
+        runs=[_run_row(run, records, scored) for run in records.runs],
     )
 
 
@@ -104,12 +105,12 @@ def _missing_table(runs: list[Record]) -> Table:
     return Table("missing", "Runs that have not finished", ["", "Seeds"], [("", rows)])
 
 
-def _run_row(run: Record, records: Records, scores: list[str]) -> dict[str, Any]:
+def _run_row(run: Record, records: Records, scored: dict[str, list[str]]) -> dict[str, Any]:
     results = run.results
     row: dict[str, Any] = {axis: run.labels.get(axis, "") for axis in records.axes}
     row |= {"seed": run.seed, "run/folder": run.folder.name}
     row |= {f"run/{key}": results.get(key) for key in ("rounds", "best_round", "weights_sha256")}
     row["run/seconds"] = run.score("seconds") if results else None
-    for split in ("val", "test"):
-        row |= {f"{split}/{name}": results.get(split, {}).get(name) for name in scores}
+    for split, names in scored.items():
+        row |= {f"{split}/{name}": results.get(split, {}).get(name) for name in names}
     return row

@@ -9,9 +9,9 @@ from fl_lightning.study.report_settings import declared_metrics, require_scores
 ORDINAL_METRICS = ["auoc", "amae", "mae", "kendall_tau_b", "balanced_accuracy"]
 
 
-def own_scores(runs: list[Record]) -> list[str]:
-    """The test scores of finished runs that are not shipped."""
-    names = (name for run in runs for name in score_names(run.results.get("test", {})))
+def own_scores(runs: list[Record], split: str = "test") -> list[str]:
+    """The scores of finished runs that are not shipped."""
+    names = (name for run in runs for name in score_names(run.results.get(split, {})))
     return [name for name in dict.fromkeys(names) if name not in SCORES]
 
 

@@ -12,7 +12,7 @@ from cases import thorough_but
 from lightning.pytorch import callbacks as lightning_callbacks
 from lightning.pytorch.cli import OptimizerCallable
 from method_cases import METHODS, TOGETHER, made
-from modules import Busy, Noise, Plain, seeded
+from modules import Busy, Noise, Plain, Tally, seeded
 from support import (
     TINY,
     assert_same_run,
@@ -22,6 +22,7 @@ from support import (
     results,
     rows,
     table,
+    tiny_data,
     tiny_model,
     write_image,
 )
@@ -87,6 +88,7 @@ def test_a_subclass_with_lightnings_signature_and_a_bare_loss():
 def test_a_plain_module_from_the_command_line_through_test_predict_and_export():
     options = ["--model=modules.Busy", "--model.width=3", "--trainer.devices=1"]
     options += ["--trainer.callbacks+=modules.Noise", "--trainer.callbacks.scale=0.02"]
+    options += ["--trainer.callbacks+=modules.Tally", "--trainer.callbacks.step=3"]
     options += ["--trainer.monitor=val_acc", "--trainer.monitor_mode=max"]
     cli("fit", *WITHOUT_MODEL, *options, "--trainer.run_dir=run")
     scores = [row["val/val_acc"] for row in rows()]
@@ -96,7 +98,7 @@ def test_a_plain_module_from_the_command_line_through_test_predict_and_export():
 
     trainer = FederatedTrainer(run_dir="run")
     tested = trainer.test()
-    assert all(tested[name] == results()["test"][name] for name in ("amae", "test_loss"))
+    assert all(tested[name] == results()["test"][name] for name in ("amae", "test_loss", "tally"))
     write_image("new/a.png", size=(12, 12))
     cli("predict", "--ckpt_path=run", "--images=new")
     cli("export", "--ckpt_path=run")
@@ -106,6 +108,19 @@ def test_a_plain_module_from_the_command_line_through_test_predict_and_export():
     images = torch.rand(4, 1, 12, 12)
     torch.testing.assert_close(exported(images)[0], module(images).exp())
     assert len(table("predictions.csv")) == 1
+
+
+def test_a_callback_that_python_made_is_heard_in_a_later_test_or_else_missed_aloud(capsys):
+    settings = {"rounds": 2, "devices": 1, "run_dir": "run"}
+    trainer = FederatedTrainer(**settings, callbacks=[Tally(3)])
+    model = tiny_model()
+    in_the_run = trainer.fit(model, tiny_data())["test"]["tally"]
+    assert in_the_run > 3
+    assert trainer.test()["tally"] == in_the_run
+    assert trainer.fit(model, tiny_data())["test"]["tally"] == in_the_run
+    assert FederatedTrainer(**settings, callbacks=[Tally(3)]).test()["tally"] == in_the_run
+    assert "tally" not in FederatedTrainer(**settings).test()
+    assert "unlike in the run: Tally" in "".join(capsys.readouterr())
 
 
 def test_a_second_fit_starts_from_the_same_module():

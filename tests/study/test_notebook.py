@@ -96,3 +96,6 @@ def test_a_study_of_a_plain_module():
     (run,) = run_study("s.yaml")
     tables = report_study("s.yaml", metrics=["amae", "test_loss"]).tables
     assert tables["metric-test_loss"][0]["All runs mean"] == run["test/test_loss"]
+    (line,) = table("runs/s/report/runs.csv")
+    assert float(line["val/val_acc"]) == run["val/val_acc"]
+    assert not line.keys() & {"val/test_loss", "test/val_acc"}

@@ -5,9 +5,11 @@ from contextlib import suppress
 from typing import Any
 
 import lightning
+from lightning.pytorch import Callback as LightningCallback
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
+from fl_lightning._base.configurable import describe, is_described
 from fl_lightning._base.storage import require_storable
 from fl_lightning.client import Client
 from fl_lightning.errors import InputError
@@ -25,6 +27,8 @@ def model_entries(model: nn.Module, trainer: StandInTrainer) -> dict[str, Any]:
     entries["global_step"] = trainer.global_step
     if trainer.carried.state:
         entries["carried"] = trainer.carried.state
+    if listeners := _listeners(trainer):
+        entries["listeners"] = listeners
     trainer.call("on_save_checkpoint", entries)
     require_storable(entries, f"a checkpoint of {type(own).__name__}")
     return apply_to_collection(entries, Tensor, Tensor.cpu)
@@ -47,6 +51,16 @@ def load_for_use(model: Client, checkpoint: Mapping[str, Any]) -> None:
         own.on_load_checkpoint(checkpoint)
     added = () if isinstance(model, Wrapped) else "additions."
     load_state(own, {key: state[key] for key in state if not key.startswith(added)})
+
+
+def _listeners(trainer: StandInTrainer) -> dict[str, Any]:
+    """The callbacks with a hook in validation or testing, and how to build those that tell."""
+    hooks = [one for one in dir(LightningCallback) if one.startswith(("on_validation", "on_test"))]
+    return {
+        type(one).__name__: describe(one) if is_described(one) else None
+        for one in trainer.callbacks
+        if any(overrides(one, hook) for hook in hooks)
+    }
 
 
 def _for_lightning(own: Any, trainer: StandInTrainer) -> dict[str, Any]:
