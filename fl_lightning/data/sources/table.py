@@ -1,6 +1,6 @@
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from fl_lightning._base.console import with_progress
@@ -129,6 +129,18 @@ class ImageTable(Source):
             places=[f"row {row.number}" for row in rows],
             problems=described(problems),
         )
+
+    def _cells(self, columns: Sequence[str]) -> dict[str, dict[str, str]]:
+        """By column, each image's cell under its name in the catalog. No image is looked for."""
+        require(self.path.is_file(), f"data.source.path is not a file: {self.path}")
+        wanted = [self.image_column, *columns]
+        rows = read_rows(self.path, wanted, sheet=self.sheet, encoding=self.encoding)
+        found: dict[str, dict[str, str]] = {column: {} for column in columns}
+        for column in columns:
+            values, _ = unified([row.cells[column] for row in rows])
+            for row, value in zip(rows, values, strict=True):
+                found[column].setdefault(row.cells[self.image_column], value)
+        return found
 
     def _split(self, row: Row) -> str:
         return row.cells.get("split" if self.split_column is None else self.split_column, "train")
