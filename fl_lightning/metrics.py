@@ -1,9 +1,10 @@
 """TorchMetrics for ordinal and imbalanced classification, usable in any Lightning project.
 
-All are computed from one confusion matrix, so a class that the data lacks keeps its place, and
-distances between grades stay right. They take `num_classes`, and their inputs, as `ConfusionMatrix`
-does. An undefined score is NaN, which a run's files give as `null`. A score has
-PyTorch's default dtype, or that of `set_dtype`. Runs are scored by these classes, in float64.
+All but `RankedProbabilityScore` are computed from one confusion matrix, so a class that the data
+lacks keeps its place, and distances between grades stay right. They take `num_classes`, and their
+inputs, as `ConfusionMatrix` does. An undefined score is NaN, which a run's files give as `null`. A
+score has PyTorch's default dtype, or that of `set_dtype`. Runs are scored by these classes, in
+float64.
 """
 
 from collections.abc import Callable
@@ -22,11 +23,13 @@ __all__ = [
     "AUOC",
     "MAE",
     "Accuracy",
+    "AccuracyWithinOne",
     "BalancedAccuracy",
     "ConfusionMatrix",
     "KendallTauB",
     "PerClassRecall",
     "QuadraticKappa",
+    "RankedProbabilityScore",
 ]
 
 
@@ -279,6 +282,24 @@ class Accuracy(_Score):
     formula = staticmethod(scores.accuracy)
 
 
+class AccuracyWithinOne(_Score):
+    """The share of the samples whose prediction is at most one grade off.
+
+    It takes classes of shape (B,) or scores of shape (B, C), and true classes of shape (B,). The
+    result is a scalar, which a run gives as `accuracy_within_one`.
+
+    Examples:
+        >>> import torch
+        >>> from fl_lightning.metrics import AccuracyWithinOne
+        >>> preds, target = torch.tensor([0, 0, 0, 0]), torch.tensor([0, 1, 1, 2])
+        >>> AccuracyWithinOne(num_classes=3)(preds, target)
+        tensor(0.7500)
+    """
+
+    higher_is_better = True
+    formula = staticmethod(scores.accuracy_within_one)
+
+
 class PerClassRecall(_Score):
     """For each class, the share of its samples that are predicted correctly.
 
@@ -298,3 +319,56 @@ class PerClassRecall(_Score):
 
     higher_is_better = True
     formula = staticmethod(scores.per_class_recall)
+
+
+class RankedProbabilityScore(Metric):
+    """Scores the probabilities of ordered grades: those far from the true grade cost the most.
+
+        RPS = the mean over the samples i, and over k from 1 to C − 1, of (P_i(≥ k) − [y_i ≥ k])²
+
+    `P_i(≥ k)` is the probability that sample i has grade k or a higher one. The bracket is 1 if its
+    true grade is that high, and else 0. The score runs from 0, which is best, to 1. With two
+    classes it is the Brier score.
+
+    It takes probabilities of shape (B, C), and true classes of shape (B,). The result is a scalar,
+    which a run gives as `rps`.
+
+    Args:
+        num_classes: The number C of classes.
+        **kwargs: Passed on to `torchmetrics.Metric`.
+
+    Examples:
+        >>> import torch
+        >>> from fl_lightning.metrics import RankedProbabilityScore
+        >>> preds, target = torch.tensor([[0.5, 0.5, 0.0]]), torch.tensor([0])
+        >>> RankedProbabilityScore(num_classes=3)(preds, target)
+        tensor(0.1250)
+    """
+
+    is_differentiable = False
+    higher_is_better = False
+    full_state_update = False
+    total: Tensor
+    count: Tensor
+
+    def __init__(self, num_classes: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        require_at_least(2, num_classes=num_classes)
+        self.num_classes = num_classes
+        self.add_state("total", default=torch.zeros(()), dist_reduce_fx="sum")
+        self.add_state("count", default=torch.zeros((), dtype=torch.long), dist_reduce_fx="sum")
+
+    def update(self, preds: Tensor, target: Tensor) -> None:
+        """Count a batch. `preds` holds a row of `num_classes` probabilities for each sample."""
+        require(
+            preds.shape == (*target.shape, self.num_classes) and not (preds < 0).any(),
+            f"preds must hold {self.num_classes} probabilities for each of the target's samples",
+        )
+        tails = preds.to(self.total.dtype).flip(-1).cumsum(-1).flip(-1)[..., 1:]
+        reached = target[..., None] >= torch.arange(1, self.num_classes, device=target.device)
+        self.total += (tails - reached.to(tails.dtype)).square().mean(-1).sum()
+        self.count += target.numel()
+
+    def compute(self) -> Tensor:
+        """The result for all batches since the last `reset`."""
+        return self.total / self.count

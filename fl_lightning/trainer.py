@@ -1,8 +1,9 @@
 """The Python entry point, whose arguments are also the command line's `--trainer.*` options."""
 
 import os
-from contextlib import AbstractContextManager
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import fields, replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal
@@ -15,10 +16,13 @@ from fl_lightning._base.configurable import construct_again
 from fl_lightning._base.files import absolute
 from fl_lightning._base.formats import FIRST_REVISION
 from fl_lightning._base.plain_numbers import plain
+from fl_lightning._base.resampling import RESAMPLES
 from fl_lightning.client import Client
+from fl_lightning.data.labels import Classes
 from fl_lightning.data.module import FederatedData, prepare
 from fl_lightning.data.prepared import PreparedData
-from fl_lightning.errors import require, require_at_least
+from fl_lightning.errors import listing, require, require_at_least
+from fl_lightning.evaluation.clinic import UNCALIBRATED, calibration_in
 from fl_lightning.experiment.describing import identify, with_input
 from fl_lightning.experiment.identity import Experiment
 from fl_lightning.experiment.logger_config import loggers_in
@@ -34,9 +38,11 @@ from fl_lightning.hooks import Callback
 from fl_lightning.hooks.wrapped import as_client
 from fl_lightning.inference.bundle import export_model
 from fl_lightning.inference.checkpoint import load_model_checkpoint
+from fl_lightning.inference.cohort import Cohort
 from fl_lightning.inference.predicting import NewImages, predict_images
 from fl_lightning.inference.rebuilding import is_proven, trained_model
-from fl_lightning.inference.scoring import score_split
+from fl_lightning.inference.score_files import ScoreFiles
+from fl_lightning.inference.scoring import Scoring
 from fl_lightning.models.options import Options
 from fl_lightning.runtime.hardware import Hardware
 from fl_lightning.runtime.placement import find_placement
@@ -92,6 +98,8 @@ class FederatedTrainer:
             to round.
         monitor_mode: Whether a lower or a higher monitor is better, where its metric does not say.
         logger: Lightning loggers, such as CSVLogger, that get each round's row.
+        target_sensitivity: Refer from the highest probability that still reaches this sensitivity
+            on validation. By default, from the one with the best sensitivity plus specificity.
 
     Attributes:
         folder: The run folder of the last `fit` or `partition`.
@@ -140,6 +148,7 @@ class FederatedTrainer:
         keep_optimizer_state: bool = False,
         monitor_mode: Literal["min", "max"] | None = None,
         logger: Logger | list[Logger] | None = None,
+        target_sensitivity: float | None = None,
     ) -> None:
         require(
             devices == "auto" or isinstance(devices, Integral),
@@ -184,6 +193,10 @@ class FederatedTrainer:
             process_group_backend in BACKENDS,
             f"process_group_backend must be gloo or nccl, not {process_group_backend!r}",
         )
+        require(
+            target_sensitivity is None or 0 < target_sensitivity <= 1,
+            f"target_sensitivity must be above 0 and at most 1, not {target_sensitivity}",
+        )
         loggers_in(logger)
         self.rounds = rounds
         self.local_epochs = local_epochs
@@ -209,6 +222,7 @@ class FederatedTrainer:
         self.keep_optimizer_state = keep_optimizer_state
         self.monitor_mode = monitor_mode
         self.logger = logger
+        self.target_sensitivity = target_sensitivity
         vars(self).update({name: plain(value) for name, value in vars(self).items()})
         self.folder = self.run_dir
         self._request = Request()
@@ -263,19 +277,59 @@ class FederatedTrainer:
         datamodule: FederatedData | None = None,
         ckpt_path: str | Path | None = None,
         client: str | int | None = None,
+        *,
+        images: str | Path | None = None,
+        output: str | Path | None = None,
+        by: list[str] | str | None = None,
+        resamples: int = RESAMPLES,
+        overwrite: bool = False,
+        image_column: str = "image",
+        label_column: str = "label",
+        group_column: str | None = None,
+        client_column: str | None = None,
+        classes: Classes | None = None,
+        root: str | Path | None = None,
+        sheet: str | None = None,
+        encoding: str | None = None,
+        skip_bad: bool = False,
     ) -> dict[str, Any]:
-        """Score a checkpoint on the test split.
+        """Score a checkpoint on the test split, or on all images of an external cohort.
 
         Args:
             model: By default the checkpoint's own.
             datamodule: By default the checkpoint's own.
             ckpt_path: A checkpoint, or a run folder for its best.ckpt. By default run_dir.
             client: The client whose model to use, in a run that has no global one.
+            images: A labelled table, or a folder with one folder for each class, to score instead.
+            output: A folder for the scores, their bootstrap intervals and the predictions.
+            by: Columns of the table, such as sex, for each of whose values to score as well.
+            resamples: How many the intervals come from. 0 for no intervals.
+            overwrite: Replace earlier scores in `output`.
+            image_column: In the table of `images`, the column of paths or ids.
+            label_column: Its column of labels.
+            group_column: Its column of patients, which the intervals resample.
+            client_column: Its column of sites.
+            classes: The cohort's label for each of the model's classes, if it has others.
+            root: The folder that its images are under. By default the table's.
+            sheet: The table's sheet, if it is a workbook with several.
+            encoding: The table's, such as cp1250. By default UTF-8, UTF-16 or cp1252.
+            skip_bad: Leave out the cohort's unusable rows and images, instead of refusing them all.
 
         Returns:
-            The scores by name, such as `amae` and `confusion_matrix`.
+            The scores by name, such as `amae`, `auroc` and `confusion_matrix`.
         """
-        return self._score("test", model, datamodule, ckpt_path, client)
+        given = locals() | {"images": _if_given(images), "root": _if_given(root)}
+        cohort = Cohort(**{field.name: given[field.name] for field in fields(Cohort)})
+        files = ScoreFiles(absolute(output), overwrite, resamples) if output else None
+        require(files or resamples == RESAMPLES, "resamples is for the intervals: set output too")
+        columns = [by] if isinstance(by, str) else by or []
+        if images is None:
+            unused = [name for name in cohort.chosen() if name != "images"]
+            require(not unused, f"{listing(unused)} says how to read images, which is not set")
+            return self._score("test", model, datamodule, ckpt_path, client, columns, files)
+        require(datamodule is None, "give images or a datamodule, but not both")
+        with self._scoring(self._checkpoint(ckpt_path, client), model, columns, files) as scoring:
+            return scoring.of_cohort(cohort)
 
     def predict(
         self,
@@ -290,6 +344,7 @@ class FederatedTrainer:
         sheet: str | None = None,
         skip_bad: bool = False,
         encoding: str | None = None,
+        calibrated: bool = False,
     ) -> Table:
         """Grade new images with a checkpoint.
 
@@ -305,15 +360,20 @@ class FederatedTrainer:
             sheet: The table's sheet, if it is a workbook with several.
             skip_bad: Leave out missing and unreadable images, instead of refusing them all.
             encoding: The table's, such as cp1250. By default UTF-8, UTF-16 or cp1252.
+            calibrated: Give calibrated probabilities, and for each grade whether to refer.
 
         Returns:
             For each image, its name, its prediction and the classes' probabilities.
         """
         new = NewImages(absolute(images), image_column, _if_given(root), sheet, encoding)
         checkpoint, target = self._checkpoint(ckpt_path, client), _if_given(output)
-        hardware = self._hardware()
+        hardware, fitted = self._hardware(), None
+        if calibrated:
+            require(fitted := calibration_in(checkpoint, self.target_sensitivity), UNCALIBRATED)
         with self._using(checkpoint, model) as trained:
-            return predict_images(checkpoint, trained, new, target, overwrite, skip_bad, hardware)
+            return predict_images(
+                checkpoint, trained, new, target, overwrite, skip_bad, hardware, fitted
+            )
 
     def export(
         self,
@@ -336,8 +396,9 @@ class FederatedTrainer:
             The folder that was written.
         """
         checkpoint = self._checkpoint(ckpt_path, client)
+        fitted = calibration_in(checkpoint, self.target_sensitivity)
         with self._using(checkpoint, model) as trained:
-            return export_model(checkpoint, trained, absolute(output), overwrite)
+            return export_model(checkpoint, trained, absolute(output), overwrite, fitted)
 
     def partition(
         self,
@@ -406,6 +467,7 @@ class FederatedTrainer:
             ),
             monitor_mode=self.monitor_mode,
             logger=self.logger,
+            target_sensitivity=self.target_sensitivity,
         )
 
     def _place(
@@ -441,23 +503,32 @@ class FederatedTrainer:
         datamodule: FederatedData | None,
         ckpt_path: str | Path | None,
         client: str | int | None,
+        by: Sequence[str] = (),
+        files: ScoreFiles | None = None,
     ) -> dict[str, Any]:
         if not (ckpt_path or self.folder) and model is not None and datamodule is not None:
             with process_kept(), self._traced(model, datamodule, lasting=False):
                 ckpt_path = self._place(model, datamodule, _resolved(None))[1].path
             self.folder = None
-        checkpoint, hardware = self._checkpoint(ckpt_path, client), self._hardware()
-        with self._using(checkpoint, model) as trained:
-            is_checked = self.allow_code_change or is_proven(checkpoint)
-            return score_split(
-                checkpoint,
-                trained,
-                datamodule,
-                split,
-                hardware,
-                is_checked,
-                self._lightning_callbacks,
-            )
+        checkpoint = self._checkpoint(ckpt_path, client)
+        is_checked = self.allow_code_change or is_proven(checkpoint)
+        with self._scoring(checkpoint, model, by, files) as scoring:
+            return scoring.of_split(datamodule, split, is_checked)
+
+    @contextmanager
+    def _scoring(
+        self,
+        checkpoint: Checkpoint,
+        model: LightningModule | None,
+        by: Sequence[str],
+        files: ScoreFiles | None,
+    ) -> Iterator[Scoring]:
+        if files:
+            files.require_room()
+        hardware, fitted = self._hardware(), calibration_in(checkpoint, self.target_sensitivity)
+        with self._using(checkpoint, model) as trained, hardware.applied():
+            worker, callbacks = hardware.one_worker(), self._lightning_callbacks
+            yield Scoring(checkpoint, trained, worker, callbacks, fitted, by, files)
 
     def _checkpoint(self, path: str | Path | None, client: str | int | None) -> Checkpoint:
         path = path or self.folder

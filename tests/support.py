@@ -103,6 +103,7 @@ def wandb_records(file, kind):
 def as_first_stored(run_dir):
     """Take from a run all that the first release did not record."""
     later = ("objects", "inputs", "revision", "folder", "seal", "files", "probe", "images")
+    later += ("calibration", "validation_outputs")
     record = json.loads(Path(run_dir, "run.json").read_text())
     record["code"] = {key: one for key, one in record["code"].items() if " " not in key}
     earlier = {key: value for key, value in record.items() if key not in later}

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fl_lightning._base.clinical import ERRORS, is_clinical
+
 
 def confusion_matrix(predictions: NDArray, labels: NDArray, num_classes: int) -> NDArray:
     cells = np.bincount(labels * num_classes + predictions, minlength=num_classes**2)
@@ -19,6 +21,10 @@ def confusion_matrix(predictions: NDArray, labels: NDArray, num_classes: int) ->
 
 def accuracy(confusion: NDArray) -> float:
     return _ratio(confusion.trace(), confusion.sum())
+
+
+def accuracy_within_one(confusion: NDArray) -> float:
+    return _ratio(confusion[_distances(confusion) <= 1].sum(), confusion.sum())
 
 
 def per_class_recall(confusion: NDArray) -> NDArray:
@@ -110,11 +116,25 @@ LOWER_IS_BETTER = {"auoc", "mae", "amae", "loss"}
 NEED_ORDER = {"auoc", "mae", "amae", "kendall_tau_b", "quadratic_kappa"}
 WORST_SITE = "worst_site_"
 # What stands beside the scores in results and reports.
-NO_SCORES = ("per_class_recall", "confusion_matrix", "by_site", "worst_site", "seconds")
+NO_SCORES = (
+    "per_class_recall",
+    "confusion_matrix",
+    "by_site",
+    "by_column",
+    "images",
+    "worst_site",
+    "seconds",
+)
+
+
+def is_higher_better(name: str) -> bool | None:
+    """None unless it is a shipped score."""
+    is_shipped = name in ("loss", *SCORES) or is_clinical(name)
+    return name not in (*LOWER_IS_BETTER, *ERRORS) if is_shipped else None
 
 
 def is_reserved(name: str) -> bool:
-    """Whether a user's metric cannot have this name."""
+    """Whether a user's metric cannot have this name. It may take a clinical score's place."""
     return name in ("loss", *SCORES, *NO_SCORES) or name.startswith(WORST_SITE)
 
 

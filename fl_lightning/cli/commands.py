@@ -131,6 +131,11 @@ class FederatedCLI(LightningCLI):
         options = _without_printing(options)
         if self._command in USE_CHECKPOINT:
             chosen = self._parse(_without_parts(options), defaults=False)[self._command]
+            require(
+                not (self._command == "test" and chosen.get("images"))
+                or not any(option.startswith("--data.") for option in options),
+                "the --data options do not apply to --images, which has its own: see test --help",
+            )
             stored = _checkpoint_options(self._command, chosen)
             options = self._with_model_settled([*stored, *_without_printing(given)])
         # Until classes are settled and callbacks merged, a default would pass for a choice.
@@ -160,6 +165,10 @@ class FederatedCLI(LightningCLI):
                 remember(callback, entry.as_dict().get("init_args", {}))
         request = Request(from_config=True, repeats=self._repeats)
         cast(FederatedTrainer, self.trainer)._request = request
+
+    def test(self, datamodule: FederatedData, **arguments: Any) -> None:
+        own = None if arguments.get("images") else datamodule
+        cast(FederatedTrainer, self.trainer).test(datamodule=own, **arguments)
 
     def predict(self, datamodule: FederatedData, **arguments: Any) -> None:
         cast(FederatedTrainer, self.trainer).predict(**arguments)
@@ -282,7 +291,7 @@ def _checkpoint_options(command: str, chosen: Namespace) -> list[str]:
     stored = load_model_checkpoint(absolute(path), chosen.get("client"))["config"]
     trainer = {key: value for key, value in stored["trainer"].items() if key in DECIDE_THE_BITS}
     config = stored | {"trainer": trainer}
-    if command in ("predict", "export"):
+    if command == "export" or command == "predict" or chosen.get("images"):
         del config["data"]
     return ["--config", as_yaml(config)]
 

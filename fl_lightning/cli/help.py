@@ -26,10 +26,10 @@ IDLE = {
     "predict": ("trainer.", "seed_everything", "data."),
     "export": ("trainer.", "seed_everything", "data."),
 }
-HARDWARE = [
+OF_USE = [
     f"trainer.{name}"
     for name in ("run_dir", "accelerator", "threads", "precision", "deterministic", "tf32")
-]
+] + ["trainer.target_sensitivity"]
 EPILOG = (
     "A class has options of its own, as in --model.head=Beta --model.head.eta=0.5. To list them, "
     "name it after .help, as in --model.head.help=Beta or --trainer.callbacks.help=FedProx. "
@@ -49,7 +49,7 @@ class ShortHelp(DefaultHelpFormatter):
         super().add_usage(f"fl-lightning {self._command} {options}", [], [])
 
     def add_argument(self, action: Action) -> None:
-        idle = action.dest.startswith(IDLE.get(self._command, ())) and action.dest not in HARDWARE
+        idle = action.dest.startswith(IDLE.get(self._command, ())) and action.dest not in OF_USE
         if not (idle or action.dest.endswith(".help") or action.dest in WHOLE_SECTIONS):
             super().add_argument(action)
 

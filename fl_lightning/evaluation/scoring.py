@@ -1,6 +1,6 @@
 """Scoring a model, with the same bits on any number of workers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,16 +8,20 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fl_lightning._base.calibration import Calibration
+from fl_lightning._base.clinical import Cases
+from fl_lightning._base.resampling import estimates
 from fl_lightning._base.scores import (
-    LOWER_IS_BETTER,
     SCORES,
     confusion_matrix,
+    is_higher_better,
     per_class_recall,
     score_names,
 )
 from fl_lightning._base.spelling import in_natural_order
 from fl_lightning.client import Client
 from fl_lightning.data.samples import Samples
+from fl_lightning.evaluation.clinical import clinical_scores
 from fl_lightning.models.metric_inputs import Outputs
 from fl_lightning.models.network import RULES, freshly_evaluating
 from fl_lightning.models.scorer import Scorer
@@ -32,7 +36,12 @@ HigherIsBetter = Mapping[str, bool | None]
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`logged` is what the module's own step has logged, on all of these images."""
+    """A model's outputs for some images.
+
+    Attributes:
+        logged: What the module's own step has logged, on all of these images.
+        cases: The same outputs, if the clinical scores are wanted too.
+    """
 
     labels: NDArray
     predictions: NDArray
@@ -40,6 +49,11 @@ class Evaluation:
     loss: float
     scorer: Scorer
     logged: Mapping[str, float] = field(default_factory=dict)
+    cases: Cases | None = None
+
+    @property
+    def calibration(self) -> Calibration | None:
+        return self.cases.calibration if self.cases else None
 
     def confusion(self, rows: NDArray | slice = slice(None)) -> NDArray:
         num_classes = self.probabilities.shape[1]
@@ -58,15 +72,26 @@ class Evaluation:
             "confusion_matrix": confusion.tolist(),
         }
 
-    def by_site(self, sites: list[str]) -> dict[str, dict[str, Any]]:
-        rows: dict[str, list[int]] = {}
-        for row, site in enumerate(sites):
-            rows.setdefault(site, []).append(row)
-        return {site: self.report(np.array(rows[site])) for site in in_natural_order(rows) if site}
+    def by_site(self, sites: Sequence[str]) -> dict[str, dict[str, Any]]:
+        return {site: self.report(rows) for site, rows in rows_by_value(sites).items() if site}
 
     def _scores(self, rows: NDArray | slice) -> dict[str, float]:
         columns = self.probabilities, self.predictions, self.labels
-        return self.scorer(Outputs(*(torch.from_numpy(one[rows].copy()) for one in columns)))
+        scores = self.scorer(Outputs(*(torch.from_numpy(one[rows].copy()) for one in columns)))
+        if not self.cases:
+            return scores
+        # There may be thousands of sites or clients, and TorchMetrics takes ten times as long.
+        is_whole = isinstance(rows, slice) and not self.scorer.of_clients
+        cases = self.cases.subset(rows)
+        clinical = clinical_scores(cases) if is_whole else estimates(cases, cases.names())
+        return scores | {name: value for name, value in clinical.items() if name not in scores}
+
+
+def rows_by_value(values: Sequence[str]) -> dict[str, NDArray]:
+    rows: dict[str, list[int]] = {}
+    for row, value in enumerate(values):
+        rows.setdefault(value, []).append(row)
+    return {value: np.array(rows[value]) for value in in_natural_order(rows)}
 
 
 def scorer_of(module: Client, num_classes: int, of_clients: bool = False) -> Scorer:
@@ -137,6 +162,7 @@ def mean_report(reports: list[dict[str, Any]]) -> dict[str, Any]:
     confusion = np.sum([report["confusion_matrix"] for report in reports], axis=0)
     means = mean_scores(reports)
     return {name: means[name] for name in score_names(means)} | {
+        "images": int(confusion.sum()) // len(reports),
         "per_class_recall": per_class_recall(confusion).tolist(),
         "confusion_matrix": confusion.tolist(),
     }
@@ -147,11 +173,11 @@ def worst_site(
 ) -> dict[str, dict[str, Any]]:
     """For each score with a direction, the site where it is worst, of those that define it."""
     worst, scored = {}, next(iter(by_site.values()))
-    directions = {name: name not in LOWER_IS_BETTER for name in SCORES}
-    for name, is_higher_better in {**directions, **(users or {})}.items():
-        if is_higher_better is None or name not in scored:
+    directions = {name: is_higher_better(name) for name in score_names(scored)}
+    for name, is_rising in {**directions, **(users or {})}.items():
+        if is_rising is None or name not in scored:
             continue
         values = {s: own[name] for s, own in by_site.items() if np.isfinite(own.get(name, np.nan))}
-        site = (min if is_higher_better else max)(values, key=values.__getitem__, default="")
+        site = (min if is_rising else max)(values, key=values.__getitem__, default="")
         worst[name] = {"site": site or None, "value": values.get(site, np.nan)}
     return worst

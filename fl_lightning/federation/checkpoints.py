@@ -60,6 +60,13 @@ class Checkpoints:
             named_before, self._named = self._named, files_named_by(checkpoint)
             self._states.delete(named_before - self._named)
 
+    def add_to_best(self, entries: Checkpoint, is_last: bool) -> None:
+        checkpoint = load_checkpoint(self.best) | entries
+        save_checkpoint(checkpoint, self.last if is_last else self.best)
+        if is_last:
+            with writing(self.best):
+                self._keep_if_best(checkpoint)
+
     def _keep_if_best(self, checkpoint: Checkpoint) -> None:
         if checkpoint["best"]["round"] != checkpoint["round"]:
             return

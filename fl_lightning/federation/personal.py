@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from fl_lightning.data.prepared import PreparedData, TrainingData
 from fl_lightning.data.samples import Samples
+from fl_lightning.evaluation.clinic import Clinic, calibration_entries
 from fl_lightning.evaluation.probe import proof_of
 from fl_lightning.evaluation.scoring import evaluate, scorer_of
 from fl_lightning.federation.checkpoints import save_checkpoint
@@ -50,6 +51,7 @@ class PersonalTest:
     data: PreparedData
     folder: RunFolder
     header: Mapping[str, Any]
+    clinic: Clinic
 
     @cached_property
     def _test(self) -> tuple[Samples, list[str]]:
@@ -62,13 +64,18 @@ class PersonalTest:
     def __call__(self, visit: Visit) -> dict[str, Any]:
         workers, name = self.context.workers, self.data.layout.client_names[visit.client]
         outcome: dict[str, Any] = {}
+        validation = None
         if len(visit.validation):
             validation = evaluate(visit.module, visit.validation, workers, False, self._scorer)
+            validation = self.clinic.fitted_on(validation)
             outcome["val"] = validation.scores()
         test, sites = self._test
         evaluation = evaluate(visit.module, test, workers, False, self._scorer)
         own_test = OwnEvaluation("test", visit.module, self.context.trainer, test, workers)
         evaluation = with_logged(evaluation, own_test.alone(visit.round))
+        evaluation = self.clinic.added_to(
+            evaluation, validation.calibration if validation else None
+        )
         outcome["test"] = {"loss": evaluation.loss} | evaluation.report()
         # The other clients' sites have models of their own.
         others = set(self.header["clients"]) - {name} if self.data.natural else set()
@@ -83,6 +90,7 @@ class PersonalTest:
                 "client": name,
                 "round": visit.round,
                 "prediction": visit.module.rule,
+                **calibration_entries(validation),
             }
             if users := self._scorer.higher_is_better():
                 own["higher_is_better"] = users

@@ -19,6 +19,7 @@ from fl_lightning.data.prepared import PreparedData, TrainingData
 from fl_lightning.data.problems import in_brief
 from fl_lightning.data.seen import image_ids
 from fl_lightning.errors import listing, require
+from fl_lightning.evaluation.clinic import Clinic, calibration_entries, require_thresholds
 from fl_lightning.evaluation.scoring import evaluate
 from fl_lightning.experiment.identity import Experiment, config_says_all
 from fl_lightning.experiment.settings import VARIABLE, experiment_settings
@@ -73,6 +74,7 @@ class Run:
     lightning_callbacks: Sequence[LightningCallback]
     monitor_mode: str | None
     logger: Logger | list[Logger] | None
+    target_sensitivity: float | None
 
     def __post_init__(self) -> None:
         model, data = self.model, self.data
@@ -91,6 +93,11 @@ class Run:
             "have no order, set model.head=CrossEntropy, model.prediction=mode and "
             "trainer.monitor=val/balanced_accuracy",
         )
+        require_thresholds(data.catalog.ordered, self.target_sensitivity)
+
+    @property
+    def clinic(self) -> Clinic:
+        return Clinic(self.data.classes, self.data.catalog.ordered, self.target_sensitivity)
 
     def __getstate__(self) -> dict[str, Any]:
         """PyTorch pickles a parameter without the hooks on its gradient."""
@@ -274,7 +281,7 @@ class Run:
         if is_main := stage.name == "main":
             own, names = own_validation(context, data)
             selection = ValidationSelection(
-                context, data, self.monitor, self.monitor_mode, own, names
+                context, data, self.clinic, self.monitor, self.monitor_mode, own, names
             )
             given = [f"val/{name}" for name in ("loss", *SCORES, *selection.higher_is_better)]
             keys = [self.monitor, *given, *names] if len(data.validation) else []
@@ -334,14 +341,19 @@ class Run:
         rounds, stopped = main.round, main.stopped
         last_weights = weights_sha256(self.model.state_dict())
         main.restore_best(self.experiment, selected=main.selection.best_round)
-        test, personal = None, {}
+        test, validation, personal = None, None, {}
         if implementing(self.callbacks, "personalize"):
-            score = PersonalTest(main.context, self.data, self.folder, main.header)
+            score = PersonalTest(main.context, self.data, self.folder, main.header, self.clinic)
             personal = map_personal_models(main.context, data, main.round, score)
         if not is_personal_only(self.callbacks):
+            if len(data.validation):
+                validation = self.clinic.fitted_on(evaluate(self.model, data.validation, workers))
+            if entries := calibration_entries(validation):
+                workers.on_main(lambda: main.checkpoints.add_to_best(entries, main.round == rounds))
             samples = self.data.samples("test", workers.device)
             own = OwnEvaluation("test", self.model, main.context.trainer, samples, workers)
             test = own.added_to(evaluate(self.model, samples, workers), main.round)
+            test = self.clinic.added_to(test, validation.calibration if validation else None)
         return Outcome(
             rounds=rounds,
             stopped_early=stopped and rounds < self.rounds,
@@ -350,6 +362,7 @@ class Run:
             prediction=self.model.rule,
             weights_sha256=last_weights,
             test=test,
+            validation=validation,
             personal=personal,
             notes=notes,
             histories=[stage.history for stage in stages],

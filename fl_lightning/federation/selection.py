@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from fl_lightning._base.scores import LOWER_IS_BETTER, SCORES
+from fl_lightning._base.scores import SCORES, is_higher_better
 from fl_lightning.data.prepared import TrainingData
 from fl_lightning.data.splitting import members_by_client
 from fl_lightning.errors import InputError, listing, require, suggestion
+from fl_lightning.evaluation.clinic import Clinic
 from fl_lightning.evaluation.scoring import (
     CLIENT_SCORES,
     Evaluation,
@@ -24,7 +25,7 @@ from fl_lightning.models.scorer import SHIPPED
 
 GROUPS = ("val", "personal")
 # Well-known metrics that are a letter away from one of ours, and no slip of the pen.
-OTHER_METRICS = ("auc", "auroc", "mape", "mase", "nmae", "rmae", "smape")
+OTHER_METRICS = ("auc", "mape", "mase", "nmae", "rmae", "smape")
 
 OwnScores = Callable[[int, dict[str, float]], dict[str, float]]
 
@@ -35,15 +36,15 @@ def parse_monitor(monitor: str) -> str:
 
 
 def require_known(monitor: str, users: Iterable[str], own_names: Iterable[str] = ()) -> None:
-    """`users` are the names of the values of `model.metrics`."""
+    """`users` are the names of the values of `model.metrics`, and of the clinical scores."""
     added, own = [*users], [*map(parse_monitor, own_names)]
-    known = [f"{group}/{name}" for group in GROUPS for name in ("loss", *SCORES, *added)] + own
+    known = own + [f"{group}/{name}" for group in GROUPS for name in ("loss", *SCORES, *added)]
     names = dict.fromkeys(key.removeprefix("val/") for key in known if key.startswith("val/"))
     name = monitor.partition("/")[2]
     meant = [*(f"val/{one}" for one in added), *own] if name.lower() in OTHER_METRICS else known
     require(
         monitor in known,
-        f"monitor {monitor!r} is not val/ or personal/ with one of {listing([*names], 20)}"
+        f"monitor {monitor!r} is not val/ or personal/ with one of {listing([*names], 30)}"
         + (suggestion(monitor, meant) or ". To add a metric, give it in model.metrics"),
     )
 
@@ -51,8 +52,7 @@ def require_known(monitor: str, users: Iterable[str], own_names: Iterable[str] =
 def direction_of(monitor: str, mode: str | None, users: HigherIsBetter) -> str:
     """Whether the best round has the least or the greatest `monitor`: min or max."""
     name = monitor.partition("/")[2]
-    shipped = {one: one not in LOWER_IS_BETTER for one in ("loss", *SCORES)}
-    said = {True: "max", False: "min", None: None}[{**shipped, **users}.get(name)]
+    said = {True: "max", False: "min", None: None}[users.get(name, is_higher_better(name))]
     require(
         None in (mode, said) or mode == said,
         f"trainer.monitor_mode is {mode}, but the best {monitor} is its {said}: leave that unset",
@@ -99,6 +99,7 @@ class ValidationSelection(Selection):
         self,
         context: StageContext,
         data: TrainingData,
+        clinic: Clinic,
         monitor: str,
         mode: str | None = None,
         own: OwnScores | None = None,
@@ -113,10 +114,14 @@ class ValidationSelection(Selection):
         users, own_keys = self._scorer.higher_is_better(), [*map(parse_monitor, own_names)]
         twice = [name for name in users if f"val/{name}" in own_keys]
         require(not twice, f"model.metrics and validation_step both give {listing(twice)}")
-        require_known(monitor, users, own_keys)
+        require_known(monitor, [*users, *clinic.names()], own_keys)
         self.mode, self._own = direction_of(monitor, mode, users), own
         self.higher_is_better, self._users = dict(users), [*users]
-        if (name := monitor.partition("/")[2]) not in ("loss", *SCORES):
+        name = monitor.partition("/")[2]
+        is_clinical = name in clinic.names() and name not in users and monitor not in own_keys
+        # They take a while, so rounds have them only if one selects.
+        self._completed = clinic.fitted_on if is_clinical else lambda evaluation: evaluation
+        if name not in ("loss", *SCORES) and not is_clinical:
             self.higher_is_better[name] = self.mode == "max"
         self._sign = 1 if self.mode == "min" else -1
 
@@ -158,7 +163,7 @@ class ValidationSelection(Selection):
                 context.module, self._data.validation, context.workers, scorer=self._scorer
             )
             for rule, decided in by_rule(context.module, evaluation).items():
-                candidates[rule] = self._global_scores(decided)
+                candidates[rule] = self._global_scores(self._completed(decided))
         if personal_only or self._monitor.startswith("personal/"):
             personal = map_personal_models(context, self._data, round, self._own_scores)
             for rule in dict.fromkeys(rule for own in personal.values() for rule in own):
@@ -171,7 +176,8 @@ class ValidationSelection(Selection):
             return {}
         workers = self._context.workers
         evaluation = evaluate(visit.module, visit.validation, workers, False, self._client_scorer)
-        return {rule: one.scores() for rule, one in by_rule(visit.module, evaluation).items()}
+        decided = by_rule(visit.module, evaluation).items()
+        return {rule: self._completed(one).scores() for rule, one in decided}
 
     def _global_scores(self, evaluation: Evaluation) -> dict[str, float]:
         metrics = {f"val/{name}": value for name, value in evaluation.scores().items()}

@@ -54,7 +54,7 @@ class StageRun:
         self.history = History(folder)
         self.round, self.stopped = 0, False
         self.header, self._clients = header, clients
-        self._checkpoints = Checkpoints(folder, context.states)
+        self.checkpoints = Checkpoints(folder, context.states)
         self._best_client_state: dict[str, dict[int, int]] = {}
         self._folder, self._seal = folder, ""
         self._resumed: Checkpoint | None = None
@@ -78,7 +78,7 @@ class StageRun:
 
     def recover(self) -> None:
         """On the main worker, drop what came after the checkpoint that was taken up."""
-        self._checkpoints.recover(self._resumed)
+        self.checkpoints.recover(self._resumed)
         self.history.keep(self.round)
         self._seal = self.history.seal(self.round)
 
@@ -175,7 +175,7 @@ class StageRun:
         self._seal = sealed(self._seal, row)
         on_commit()
         leaves_products = self.finished and context.stage.name != "main"
-        self._checkpoints.commit(
+        self.checkpoints.commit(
             {
                 **model_entries(context.module, context.trainer),
                 **self.header,

@@ -2,6 +2,7 @@
 
 import io
 import json
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from fl_lightning import __version__
+from fl_lightning._base import calibration
+from fl_lightning._base.calibration import Calibration
 from fl_lightning._base.console import say
 from fl_lightning._base.files import atomic_write
 from fl_lightning._base.formats import FORMAT_VERSION
@@ -39,13 +42,9 @@ class Grader(nn.Module):
         return probabilities, self._decide(probabilities)
 
 
-def export_model(checkpoint: Checkpoint, model: Client, folder: Path, overwrite: bool) -> Path:
-    write_bundle(checkpoint, model, folder, overwrite)
-    say(f"The model of round {checkpoint['round']} is in {folder}, with predict.py to run it")
-    return folder
-
-
-def write_bundle(checkpoint: Checkpoint, model: Client, folder: Path, overwrite: bool) -> None:
+def export_model(
+    checkpoint: Checkpoint, model: Client, folder: Path, overwrite: bool, fitted: Calibration | None
+) -> Path:
     """`model` holds the checkpoint's weights, on the CPU."""
     files = _sources()
     names = [*files, "model.pt2", "model.safetensors", "model.json"]
@@ -68,6 +67,7 @@ def write_bundle(checkpoint: Checkpoint, model: Client, folder: Path, overwrite:
         "prediction": model.rule,
         "batch_size": checkpoint["config"]["data"]["batch_size"],
         "program": PROMISE,
+        "calibration": fitted and asdict(fitted),
     }
     if isinstance(model, Wrapped):
         # Its `forward` does all of these.
@@ -87,12 +87,21 @@ def write_bundle(checkpoint: Checkpoint, model: Client, folder: Path, overwrite:
     for name, content in files.items():
         with atomic_write(folder / name) as file:
             file.write(content)
+    say(f"The model of round {checkpoint['round']} is in {folder}, with predict.py to run it")
+    return folder
 
 
 def _sources() -> dict[str, bytes]:
-    """The very code that decoded the training images."""
+    """The very code that decoded the training images, and calibrated the test's."""
     script = Path(__file__).with_name("standalone.py").read_text(encoding="utf-8")
-    return {"predict.py": script.replace(decoding.__name__, "decoding").encode()} | {
+    script = script.replace(decoding.__name__, "decoding").replace(
+        calibration.__name__, "calibration"
+    )
+    files = {
+        "predict.py": script.encode(),
+        "calibration.py": Path(calibration.__file__).read_bytes(),
+    }
+    return files | {
         f"decoding/{file.name}": file.read_bytes()
         for file in Path(decoding.__file__).parent.glob("*.py")
     }

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fl_lightning._base.calibration import Calibration
 from fl_lightning._base.console import say
 from fl_lightning.client import Client
 from fl_lightning.data.augmentation import Augmentation
@@ -46,6 +47,7 @@ def predict_images(
     overwrite: bool,
     skip_bad: bool,
     hardware: Hardware,
+    calibration: Calibration | None,
 ) -> Table:
     require(
         overwrite or output is None or not output.exists(),
@@ -55,7 +57,7 @@ def predict_images(
     with hardware.applied():
         worker = hardware.one_worker()
         make_resident(model, worker.device)
-        table = _grade(checkpoint, model, found, problems, skip_bad, worker)
+        table = _grade(checkpoint, model, found, problems, skip_bad, worker, calibration)
     if output:
         write_csv(output, table)
         say(f"Predictions for {len(table):,} images are in {output}")
@@ -89,6 +91,7 @@ def _grade(
     problems: list[str],
     skip_bad: bool,
     workers: Workers,
+    calibration: Calibration | None,
 ) -> Table:
     classes, preprocessing = (
         checkpoint["classes"],
@@ -114,4 +117,5 @@ def _grade(
         feed = Feed(cache, unknown, len(classes), batch_size, Augmentation(), workers.device)
         evaluation = evaluate(model, Samples(feed, np.arange(cache.count)), workers)
     names = [name for at, (_, name, _) in enumerate(images) if at not in cache.unreadable]
-    return prediction_table(evaluation, names, classes, labelled=False)
+    columns = calibration.columns(evaluation.probabilities, classes) if calibration else {}
+    return prediction_table(evaluation, names, classes, columns, labelled=False)

@@ -1,6 +1,8 @@
 """Grades images with the model in this folder, and prints a CSV table.
 
-    python predict.py IMAGE_OR_FOLDER...
+    python predict.py [--calibrated] IMAGE_OR_FOLDER...
+
+With --calibrated, the probabilities are calibrated, and further columns say whom to refer.
 
 It needs PyTorch, NumPy and Pillow, and pydicom for DICOM files.
 """
@@ -14,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from fl_lightning._base.calibration import Calibration
 from fl_lightning.data.decoding import Preprocessing, UnreadableError, decode_file, is_image
 
 HERE = Path(__file__).parent
@@ -35,15 +38,25 @@ def predict(files: list[Path]) -> Iterator[tuple[Path, str, list[float]]]:
 
 
 def main(arguments: list[str]) -> None:
-    files = [file for argument in arguments for file in _images(Path(argument))]
-    if not files:
+    paths = [Path(argument) for argument in arguments if argument != "--calibrated"]
+    if not (files := [file for path in paths for file in _images(path)]):
         sys.exit(__doc__)
-    classes = json.loads((HERE / "model.json").read_text(encoding="utf-8"))["classes"]
+    about = json.loads((HERE / "model.json").read_text(encoding="utf-8"))
+    classes, calibration = about["classes"], None
+    if "--calibrated" in arguments and not (
+        calibration := Calibration.restore(about["calibration"])
+    ):
+        sys.exit("error: this model has no calibration")
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(["image", "prediction", *(f"p_{name}" for name in classes)])
     try:
-        for file, name, probabilities in predict(files):
-            writer.writerow([_inert(str(file)), _inert(name), *(f"{p:.8g}" for p in probabilities)])
+        for number, (file, name, probabilities) in enumerate(predict(files)):
+            cells = {f"p_{of}": [p] for of, p in zip(classes, probabilities, strict=True)}
+            if calibration:
+                cells = calibration.columns(np.array([probabilities]), classes)
+            if not number:
+                writer.writerow(["image", "prediction", *cells])
+            numbers = (f"{cell:.8g}" for (cell,) in cells.values())
+            writer.writerow([_inert(str(file)), _inert(name), *numbers])
     except UnreadableError as error:
         sys.exit(f"error: {error}")
 

@@ -9,7 +9,7 @@ from torchmetrics.metric import CompositionalMetric
 from torchmetrics.wrappers import BootStrapper, ClasswiseWrapper
 
 from fl_lightning.errors import require
-from fl_lightning.metrics import ConfusionMatrix
+from fl_lightning.metrics import ConfusionMatrix, RankedProbabilityScore
 
 WRAPPERS = (BootStrapper, ClasswiseWrapper, CompositionalMetric)
 # The ends of the names of the TorchMetrics classes that rank or weigh, and of their parents.
@@ -88,6 +88,8 @@ def _library_input(name: str, metric: Metric, num_classes: int) -> Input | None:
             f"model.metrics.{name} is for {expected} classes, but the data has {num_classes}: "
             f"give it {'task=multiclass and ' * is_binary}num_classes={num_classes}",
         )
+    if isinstance(metric, RankedProbabilityScore):
+        return probabilities
     if family == "regression":
         return grades
     if isinstance(metric, ConfusionMatrix) or family in ("nominal", "clustering"):

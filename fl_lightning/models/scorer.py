@@ -35,7 +35,7 @@ class Scorer:
     def __init__(
         self, num_classes: int, given: Mapping[str, Metric] | None = None, of_clients: bool = False
     ) -> None:
-        self._num_classes, self._of_clients = num_classes, of_clients
+        self._num_classes, self.of_clients = num_classes, of_clients
         named = named_metrics(given) or {}
         self._users = [UserMetric(name, metric, num_classes) for name, metric in named.items()]
 
@@ -49,7 +49,7 @@ class Scorer:
         return found
 
     def __call__(self, outputs: Outputs) -> dict[str, float]:
-        if self._of_clients:
+        if self.of_clients:
             columns = outputs.predictions.numpy(), outputs.labels.numpy()
             confusion = confusion_matrix(*columns, self._num_classes)
             scores = {name: cls.formula(confusion) for name, cls in SHIPPED.items()}

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fl_lightning._base.files import native
+from fl_lightning._base.files import absolute, native
 from fl_lightning._base.formats import FORMAT_VERSION, require_known_format
 from fl_lightning.errors import InputError, require, suggestion
 from fl_lightning.experiment.masks import Option
@@ -20,7 +20,7 @@ from fl_lightning.experiment.scalars import Bare, Typed, map_bare
 from fl_lightning.experiment.settings import SECTIONS
 
 LAYER_KEYS = ("config", "slurm", "axes")
-STUDY_KEYS = ("format_version", "name", "extends", "seeds", "exclude", "report")
+STUDY_KEYS = ("format_version", "name", "extends", "seeds", "exclude", "report", "external")
 RESERVED_AXES = ("seed", "id", "index", "status")
 SET_BY_SWEEP = {
     "seed_everything": "list the seeds under seeds",
@@ -64,6 +64,7 @@ class Study:
     seeds: list[int]
     exclude: list[dict[str, list[str]]]
     report: dict[str, Any]
+    external: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 def find_study(name: str, beside: Path = Path()) -> Path:
@@ -101,6 +102,7 @@ def read_study(path: Path, _extending: tuple[Path, ...] = ()) -> Study:
             seeds=_seeds(_usual(content.get("seeds", base.seeds))),
             exclude=[_exclusion(rule) for rule in rules],
             report=base.report | _mapping(_as_written(content.get("report")), "report"),
+            external=base.external | _cohorts(_as_written(content.get("external"))),
         )
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
@@ -223,6 +225,18 @@ def _name(name: Any) -> str:
         f"name must be usable as a folder's name, not {text!r}",
     )
     return text
+
+
+def _cohorts(content: Any) -> dict[str, dict[str, Any]]:
+    cohorts = {}
+    for name, entry in _mapping(content, "external").items():
+        given = entry if isinstance(entry, dict) else {"images": entry}
+        settings = {key: value for key, value in given.items() if value is not None}
+        require("images" in settings, f"external.{name} needs images: a table or a folder")
+        for key in settings.keys() & {"images", "root"}:
+            settings[key] = str(absolute(native(as_text(settings[key]))))
+        cohorts[_name(name)] = settings
+    return cohorts
 
 
 def _seeds(seeds: Any) -> list[int]:

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from fl_lightning._base.files import absolute
-from fl_lightning._base.formats import read_results
+from fl_lightning._base.formats import read_results, read_stored
 from fl_lightning._base.scores import score_names
 from fl_lightning.errors import require
 from fl_lightning.study.arguments import as_terms
 from fl_lightning.study.file import as_list, options_of
-from fl_lightning.study.plan import PlannedRun
+from fl_lightning.study.plan import EXTERNAL, PlannedRun
 from fl_lightning.study.sweep import Sweep, parse_options, plan_for
 
 
@@ -41,7 +41,8 @@ def run_study(
 
     Returns:
         A dict for each run, with its labels, `seed`, `status` and `run/folder`. A finished run also
-        has its scores, such as `val/amae` and `test/amae`. `pandas.DataFrame` takes the list.
+        has its scores, such as `val/amae`, `test/amae` and `external/NAME/amae`.
+        `pandas.DataFrame` takes the list.
 
     Examples:
         >>> from pathlib import Path
@@ -90,4 +91,7 @@ def _row(run: PlannedRun, sweep: Sweep) -> dict[str, Any]:
     for split in ("val", "test"):
         scores = results.get(split, {})
         row |= {f"{split}/{name}": scores[name] for name in score_names(scores)}
+    for cohort in run.external if results else ():
+        scores = read_stored(folder / EXTERNAL / cohort / "results.json")["test"]
+        row |= {f"{EXTERNAL}/{cohort}/{name}": scores[name] for name in score_names(scores)}
     return row

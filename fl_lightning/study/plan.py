@@ -15,6 +15,7 @@ from fl_lightning.experiment.settings import Config
 from fl_lightning.study.grid import Labels, shown
 
 PLAN = "study.json"
+EXTERNAL = "external"
 
 
 @dataclass
@@ -28,6 +29,8 @@ class PlannedRun:
             it that it imports.
         data_sha256: Of its data when the study was last checked, and `cache` that data's file.
         revision: That under which the study began. Its runs must be dealt alike.
+        external: The settings of each cohort that it is to be scored on, and `external_sha256`
+            their data's when the study was last checked.
     """
 
     id: str
@@ -39,6 +42,8 @@ class PlannedRun:
     data_sha256: str | None = None
     cache: str | None = None
     revision: int = FIRST_REVISION
+    external: dict[str, dict[str, Any]] = field(default_factory=dict)
+    external_sha256: dict[str, str] = field(default_factory=dict)
 
     @property
     def seed(self) -> int:

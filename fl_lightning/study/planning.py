@@ -42,9 +42,8 @@ def plan_study(target: str, folder: Path | None, overrides: list[str]) -> Plan:
         require_settable(option.removeprefix("--").partition("=")[0])
     cells = [replace(cell, options=cell.options + last) for cell in expand(study)]
     folder, workdir = folder or default_study_folder(study.name), str(Path.cwd())
-    inputs = json.dumps(
-        [__version__, REVISION, workdir, study.name, [*map(vars, cells)]], default=str
-    )
+    planned = [study.name, [*map(vars, cells)], *study.external.items()]
+    inputs = json.dumps([__version__, REVISION, workdir, *planned], default=str)
     plan = Plan(folder, study.name, study.root.labels(), study.report, workdir, "", [])
     revision = REVISION
     with suppress(InputError):
@@ -55,7 +54,8 @@ def plan_study(target: str, folder: Path | None, overrides: list[str]) -> Plan:
     import_engine()
     from fl_lightning.study.resolving import resolve
 
-    runs = [replace(run, revision=revision) for run in resolve(cells, study.name, folder)]
+    resolved = resolve(cells, study.name, folder)
+    runs = [replace(run, revision=revision, external=study.external) for run in resolved]
     return replace(plan, fingerprint=_fingerprint(inputs, runs), runs=runs)
 
 

@@ -20,6 +20,7 @@ from fl_lightning.experiment.settings import Config, experiment_settings
 from fl_lightning.federation.run import Run
 from fl_lightning.federation.start import build_layers
 from fl_lightning.runtime.workers import Workers
+from fl_lightning.study.external import cohort_hashes
 from fl_lightning.study.plan import PlannedRun
 from fl_lightning.tracking.locating import Request
 from fl_lightning.trainer import FederatedTrainer
@@ -50,6 +51,7 @@ def rehearse(runs: list[PlannedRun], starting: Iterable[PlannedRun], folder: Pat
     to_set_up = {run.id for run in starting}
     images: dict[str, PreparedData] = {}
     dealt: dict[str, tuple[str, str]] = {}
+    cohorts: dict[str, dict[str, str]] = {}
     done: set[str] = set()
     for planned in with_progress(runs, len(runs), f"Checking {len(runs)} runs against their data"):
         settings = experiment_settings(planned.config).items()
@@ -65,6 +67,9 @@ def rehearse(runs: list[PlannedRun], starting: Iterable[PlannedRun], folder: Pat
             dealt[deal] = data.sha256, str(data.cache.path)
             done |= {kind} if set_up else set()
         planned.data_sha256, planned.cache = dealt[deal]
+        if source not in cohorts:
+            cohorts[source] = cohort_hashes(planned, images[source])
+        planned.external_sha256 = cohorts[source]
 
 
 def _rehearse(

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fl_lightning._base.formats import PROGRESS, read_record, read_results
+from fl_lightning._base.formats import PROGRESS, read_record, read_results, read_stored
 from fl_lightning._base.hashing import text_hash
 from fl_lightning.errors import InputError, listing
 from fl_lightning.experiment.helper_files import source_in
 from fl_lightning.experiment.named_files import hash_named_files
 from fl_lightning.experiment.settings import changed_inputs, edited_code
 from fl_lightning.runtime.locks import is_held
-from fl_lightning.study.plan import Plan, PlannedRun
+from fl_lightning.study.plan import EXTERNAL, Plan, PlannedRun
 
 STATES = ("done", "running", "queued", "pending", "failed", "stale")
 ATTEMPT = "attempt.json"
@@ -36,14 +36,16 @@ def statuses(plan: Plan, queue: Mapping[str, Status]) -> dict[str, Status]:
 
 
 def status_of(run: PlannedRun, folder: Path, queued: Status | None = None) -> Status:
-    finished = (folder / "results.json").exists()
+    is_trained = (folder / "results.json").exists()
+    unscored = unscored_cohorts(run, folder) if is_trained else []
+    finished = is_trained and not unscored
     if not finished and is_running(folder):
         return Status("running", _progress(run, folder))
     if not finished and queued:
         return queued
     try:
         change = _change(run, folder)
-        if finished:
+        if is_trained:
             read_results(folder)
     except InputError as error:
         return Status("failed", str(error), outdated=True)
@@ -54,9 +56,24 @@ def status_of(run: PlannedRun, folder: Path, queued: Status | None = None) -> St
         return Status("stale", change, outdated=True)
     if finished:
         return Status("done")
+    if unscored:
+        return Status("pending", f"trained, and to be scored on {listing(unscored)}")
     if attempt:
         return Status("pending", f"interrupted {_progress(run, folder)}; see {attempt.get('log')}")
     return Status("pending")
+
+
+def unscored_cohorts(run: PlannedRun, folder: Path) -> list[str]:
+    """Those without scores, or with scores from other settings or images."""
+
+    def is_scored(name: str) -> bool:
+        with suppress(InputError):
+            stored = read_stored(folder / EXTERNAL / name / "results.json")
+            is_same_data = run.external_sha256.get(name) in (None, stored.get("data_sha256"))
+            return is_same_data and stored.get("asked") == run.external[name]
+        return False
+
+    return [name for name in run.external if not is_scored(name)]
 
 
 def is_running(folder: Path) -> bool:

@@ -48,6 +48,7 @@ class Task:
         is_first = not is_follower()
         with self._attempt() if is_first else nullcontext():
             import_engine()
+            from fl_lightning.study.external import score_cohorts
             from fl_lightning.study.rehearsal import parts_of
 
             config = deepcopy(self.run.config)
@@ -58,6 +59,8 @@ class Task:
                 config["data"]["cache_dir"] = str(self.stage_cache)
             trainer, model, data = parts_of(self.run, config)
             trainer.fit(model, data, self.run.seed)
+            if is_first:
+                score_cohorts(trainer, self.run, self.folder)
             if is_first and self.drop_resume_state:
                 drop_resume_state(self.folder)
 

@@ -2,12 +2,13 @@
 
 import hashlib
 import io
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from fl_lightning._base.clinical import is_clinical
 from fl_lightning._base.console import say
 from fl_lightning._base.scores import score_names
 from fl_lightning._base.spelling import in_natural_order
@@ -17,7 +18,13 @@ from fl_lightning.runtime.hardware import versions
 from fl_lightning.tracking.figures import plot_confusion, plot_curves, plot_partition
 from fl_lightning.tracking.folder import RunFolder
 from fl_lightning.tracking.history import History
-from fl_lightning.tracking.tables import prediction_table, score_lines, site_lines, write_csv
+from fl_lightning.tracking.tables import (
+    one_class_warning,
+    prediction_table,
+    score_lines,
+    site_lines,
+    write_csv,
+)
 from fl_lightning.tracking.wandb_run import WandBRun
 
 COSTS = ("bytes_up", "bytes_down", "train_seconds", "aggregate_seconds", "round_seconds")
@@ -26,7 +33,7 @@ PLOTS = ("curves.png", "confusion.png", "partition.png")
 
 @dataclass(frozen=True)
 class Outcome:
-    """`test` is the global model's, if there is one."""
+    """`test` and `validation` are the global model's, if there is one."""
 
     rounds: int
     stopped_early: bool
@@ -35,6 +42,7 @@ class Outcome:
     prediction: str
     weights_sha256: str
     test: Evaluation | None
+    validation: Evaluation | None
     personal: dict[int, dict[str, Any]]
     histories: list[History]
     notes: list[str]
@@ -74,6 +82,8 @@ def announce(results: dict[str, Any], folder: RunFolder) -> None:
     if results["global_model"] and "personal" in results:
         scores = score_lines(results["personal"]["test"], ordered)
         say(f"Mean test scores of the personal models:\n{scores}")
+    if warning := one_class_warning(results["test"], results["classes"]):
+        say(warning)
     say(f"Results and plots ({', '.join(PLOTS)}) are in {folder.path}")
 
 
@@ -113,6 +123,13 @@ def _results(outcome: Outcome, data: PreparedData) -> dict[str, Any]:
             split: mean_scores([scores[split] for scores in personal.values() if split in scores])
             for split in ("val", "test")
         } | {"clients": personal}
+    # The rounds have no clinical scores, unless one is monitored.
+    at_the_end = outcome.validation.scores() if outcome.validation else {}
+    at_the_end = at_the_end if outcome.test else results["personal"]["val"]
+    for name in filter(is_clinical, at_the_end):
+        results["val"].setdefault(name, at_the_end[name])
+    if outcome.test and outcome.test.calibration:
+        results["calibration"] = asdict(outcome.test.calibration)
     results["totals"] = dict.fromkeys(COSTS, 0)
     for row in (row for history in outcome.histories for row in history.rows()):
         for key in COSTS:
@@ -141,14 +158,10 @@ def _personal_by_site(personal: dict[int, dict[str, Any]]) -> dict[str, dict[str
 
 def write_predictions(file: Path, test: Evaluation, data: PreparedData) -> None:
     catalog, rows = data.catalog, data.rows("test")
-    table = prediction_table(
-        test, (catalog.names[row] for row in rows), data.classes, labelled=True
-    )
-    for name, column in (("client", catalog.sites), ("group", catalog.groups)):
-        if column and any(column[row] for row in rows):
-            for entry, row in zip(table, rows, strict=True):
-                entry[name] = column[row]
-    write_csv(file, table)
+    groups = [catalog.groups[row] for row in rows] if catalog.groups else []
+    columns = {"client": data.sites("test"), "group": groups}
+    names = (catalog.names[row] for row in rows)
+    write_csv(file, prediction_table(test, names, data.classes, columns))
 
 
 def summary_of(results: dict[str, Any]) -> dict[str, Any]:
