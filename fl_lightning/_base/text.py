@@ -23,10 +23,15 @@ SURELY_UTF_8 = re.compile(
 
 def read_text(path: Path, encoding: str | None = None) -> str:
     """In `encoding`, or else in UTF-8, UTF-16, UTF-32 or Windows' cp1252."""
+    return text_and_encoding(path, encoding)[0]
+
+
+def text_and_encoding(path: Path, encoding: str | None) -> tuple[str, str]:
     raw = read_bytes(path)
-    text = _as_told(path, raw, encoding) if encoding is not None else _as_found(path, raw)
+    told = None if encoding is None else (_as_told(path, raw, encoding), encoding)
+    text, used = told or _as_found(path, raw)
     require("\0" not in text, f"{path} is not a text file, since it holds zero bytes")
-    return text.removeprefix("\ufeff")
+    return text.removeprefix("\ufeff"), used
 
 
 def _as_told(path: Path, raw: bytes, encoding: str) -> str:
@@ -44,7 +49,7 @@ def _as_told(path: Path, raw: bytes, encoding: str) -> str:
         ) from error
 
 
-def _as_found(path: Path, raw: bytes) -> str:
+def _as_found(path: Path, raw: bytes) -> tuple[str, str]:
     readings = from_bytes(
         raw,
         cp_isolation=WIDE if b"\0" in raw[:4] else OTHERS,
@@ -56,12 +61,12 @@ def _as_found(path: Path, raw: bytes) -> str:
     best = min(readings, key=lambda reading: reading.encoding == "cp1252", default=None)
     if best is None or best.encoding == "cp1252":
         _refuse_damaged_utf_8(path, raw)
-    require(
-        best is not None,
-        f"{path} is not a text file in UTF-8, UTF-16 or cp1252: save it as UTF-8 or, for a table, "
-        "set its encoding",
-    )
-    return str(best)
+    if best is None:
+        raise InputError(
+            f"{path} is not a text file in UTF-8, UTF-16 or cp1252: save it as UTF-8 or, for a "
+            "table, set its encoding"
+        )
+    return str(best), best.encoding
 
 
 def _refuse_damaged_utf_8(path: Path, raw: bytes) -> None:

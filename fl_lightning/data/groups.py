@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fl_lightning.data.catalog import SPLITS, Catalog
+from fl_lightning.errors import InputError
 
 
 class Groups:
@@ -36,6 +37,15 @@ def numbered(names: Sequence[str]) -> NDArray:
     """Each name's place in their sorted set. NumPy would pad every name to the longest."""
     number_of = {name: number for number, name in enumerate(sorted(set(names)))}
     return np.array([number_of[name] for name in names], dtype=np.int64)
+
+
+def require_several_groups(catalog: Catalog) -> None:
+    if len(set(catalog.groups)) == 1:
+        raise InputError(
+            f"there is one group, {catalog.groups[0]!r}, for all {len(catalog.groups):,} images, "
+            "and a group stays in one split: data.source.group_column or group_pattern must tell "
+            "the patients apart"
+        )
 
 
 def find_leaks(catalog: Catalog, splits: NDArray, by_site: bool) -> dict[int, str]:

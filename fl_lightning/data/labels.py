@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from fl_lightning._base.limits import MAX_CLASSES
@@ -11,6 +11,7 @@ from fl_lightning.errors import listing, require
 
 NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d\d?)?")
 IN_ORDER = "give data.source.classes in order"
+IGNORE = "data.source.ignore_labels"
 
 # Text comes first, or the parser would turn a name such as 1:30 into a number.
 Classes = list[str | int | float]
@@ -55,13 +56,64 @@ def rank_labels(labels: Sequence[str], classes: Classes | None) -> Ranking:
     return Ranking(names, ordered, ranks, refused, notes)
 
 
+def labels_to_ignore(
+    labels: Sequence[str], ignored: Classes | None, classes: Classes | None, notes: list[str]
+) -> set[str]:
+    """Those of `labels` that are among `ignored`, in any spelling."""
+    name_of = {_key(str(label)): repr(str(label)) for label in ignored or ()}
+    both = [name_of[key] for name in classes or () if (key := _key(str(name))) in name_of]
+    require(not both, f"{listing(both)} is in data.source.classes and in {IGNORE}")
+    counts = Counter(labels)
+    found = {label for label in counts if _key(label) in name_of}
+    present = {_key(label) for label in found}
+    if absent := [name for key, name in name_of.items() if key not in present]:
+        fault = (
+            f"{IGNORE} names {listing(absent)}, but the labels are {listing(sorted(counts), 12)}"
+        )
+        # With `classes`, the label that was meant cannot become a class unnoticed.
+        require(classes is not None, fault)
+        notes.append(fault)
+    if found:
+        each = [f"{counts[label]:,} with the label {label!r}" for label in sorted(found)]
+        notes.append(f"Images left out by {IGNORE}: {listing(each)}")
+    return found
+
+
+def label_hints(ranking: Ranking, classes: Classes | None) -> Iterator[str]:
+    """For the sources that have `ignore_labels`."""
+    if classes is None and (odd := _odd_ends(ranking)):
+        yield (
+            f"These labels count as grades: {listing(odd)}. If they mean ungradable or unknown, "
+            f"set {IGNORE}=[{','.join(odd)}]"
+        )
+    if refused := sorted(map(repr, ranking.refused)):
+        yield f"To leave out all images that are labelled {listing(refused)}, set {IGNORE}"
+    if not ranking.ordered:
+        yield (
+            f"The classes have no known order, and are sorted alphabetically. If they are grades, "
+            f"{IN_ORDER}. If not, set model.head=CrossEntropy and "
+            "trainer.monitor=val/balanced_accuracy"
+        )
+
+
+def _odd_ends(ranking: Ranking) -> list[str]:
+    """Negative codes below a scale that is not symmetric, and a 9 or 99 well above it."""
+    used = [ranking.classes[rank] for rank in sorted(set(ranking.ranks.values()))]
+    values = [key for key in map(_key, used) if isinstance(key, float)]
+    if len(values) < 3:
+        return []
+    odd = [name for name, value in zip(used, values, strict=True) if value < 0]
+    odd = odd if len(odd) == 1 or 2 * len(odd) + 1 < len(values) else []
+    return odd + used[-1:] * (values[-1] in (9, 99, 999) and values[-1] - values[-2] > 2)
+
+
 def _grades(numbers: list[float]) -> list[str]:
     if not (numbers and all(number.is_integer() for number in numbers)):
         return [f"{number:.15g}" for number in numbers]
     require(
         numbers[-1] - numbers[0] < MAX_CLASSES,
         f"the labels span {numbers[0]:g} to {numbers[-1]:g}, more than {MAX_CLASSES} grades: "
-        + IN_ORDER,
+        f"{IN_ORDER} or, for a code such as 9999 in a table, set {IGNORE}",
     )
     # A grade that nobody has still separates its neighbours.
     return [str(grade) for grade in range(int(numbers[0]), int(numbers[-1]) + 1)]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from fl_lightning._base.seeding import generator
 from fl_lightning._base.spelling import id_key, in_natural_order
 from fl_lightning.data.catalog import Catalog
-from fl_lightning.data.groups import Groups, find_leaks, numbered
+from fl_lightning.data.groups import Groups, find_leaks, numbered, require_several_groups
 from fl_lightning.data.partitions import NOBODY, Natural, Partition
 from fl_lightning.errors import listing, require
 
@@ -51,6 +51,7 @@ def lay_out(
     """Deal whole groups, each counted under its highest grade; a lone image is its own group."""
     natural = isinstance(partition, Natural)
     require(catalog.sites or not natural, f"the Natural partition needs {SITES}")
+    require_several_groups(catalog)
     given, notes = _given_splits(catalog, splitting)
     leaks = find_leaks(catalog, given, by_site=natural)
     given[list(leaks)] = UNUSED
@@ -153,7 +154,10 @@ def _draw_test(
         only_one_of_its_class = np.bincount(labels)[labels] == 1
         candidates = np.flatnonzero((splits == "train") & ~only_one_of_its_class)
         held_out = _stratified(strata, candidates, splitting.test_fraction, rng)
-        require(len(held_out), "the source has no test split, and too few images to make one")
+        require(
+            len(held_out),
+            "the source has no test split, and too few images or groups to make one",
+        )
         share = f"{splitting.test_fraction:.0%}"
         what = f"The source has no test split, so a stratified {share} is held out"
     notes.append(f"{what} (data.test_seed {splitting.test_seed})")

@@ -21,11 +21,21 @@ CIRCUMSTANCES = (
     "data.on_device",
 )
 # Data may move between machines: its content is compared instead.
-LOCATIONS = ("data.source.path", "data.source.root", "data.source.split_file")
+LOCATIONS: tuple[str, ...] = ("data.source.path", "data.source.root", "data.source.split_file")
+LOCATIONS += tuple(f"data.source.{s}_{what}" for s in ("val", "test") for what in ("path", "root"))
 # What a run had that was stored before these settings existed.
 ADDED_LATER = {
     "trainer.tf32": "convolutions",
     "data.source.encoding": None,
+    **dict.fromkeys(
+        f"data.source.{split}_{what}"
+        for split in ("val", "test")
+        for what in ("path", "root", "values")
+    ),
+    **dict.fromkeys(
+        f"data.source.{name}"
+        for name in ("columns", "label_columns", "group_pattern", "ignore_labels")
+    ),
     "data.sampling": "shuffled",
     "model.warmup_rounds": 0,
     "trainer.accumulate_grad_batches": 1,

@@ -15,8 +15,8 @@ from fl_lightning.data.finding import files_under
 from fl_lightning.data.images import FileImages
 from fl_lightning.data.problems import in_brief, unreadable
 from fl_lightning.data.samples import Feed, Samples
-from fl_lightning.data.sources.table import Problems, described, find_images
 from fl_lightning.data.survey import ImageSettings
+from fl_lightning.data.tables.listed import Problems, described, find_images
 from fl_lightning.data.tables.rows import read_rows
 from fl_lightning.errors import require
 from fl_lightning.evaluation.scoring import evaluate

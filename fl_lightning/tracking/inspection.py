@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from fl_lightning._base.spelling import in_natural_order
 from fl_lightning.data.catalog import SPLITS
 from fl_lightning.data.prepared import PreparedData
-from fl_lightning.data.problems import counted
+from fl_lightning.data.problems import counted, summarised
 from fl_lightning.errors import listing
 from fl_lightning.tracking.tables import aligned
 
@@ -49,7 +48,7 @@ def inspection(data: PreparedData) -> str:
     if groups := data.catalog.groups:
         counts = [len({groups[row] for row in data.rows(split).tolist()}) for split in SPLITS]
         files.append("Groups: {:,} training, {:,} validation, {:,} test".format(*counts))
-    found = [f"{counted(problems)}{':' * bool(problems)}", *in_natural_order(problems)]
+    found = [f"{counted(problems)}{':' * bool(problems)}", *summarised(problems)]
     parts = [summary(data) + files, [_by_class(data)], [_by_client(data)]]
     return "\n\n".join(["\n".join(part) for part in parts] + [_copies(data), "\n  ".join(found)])
 

@@ -3,7 +3,7 @@ from pathlib import Path, PurePosixPath
 from fl_lightning._base.files import absolute
 from fl_lightning.data.catalog import Catalog, Source
 from fl_lightning.data.labels import rank_labels
-from fl_lightning.data.sources.table import described, find_images, find_repeats
+from fl_lightning.data.tables.listed import Listed, locate, mark_repeats, problems_of
 from fl_lightning.data.tables.rows import read_rows
 from fl_lightning.errors import listing, require
 
@@ -58,28 +58,38 @@ class CSAWM(Source):
         if not images.is_dir():
             images = self.path / "preprocessed"
         require(images.is_dir(), f"{self.path} has neither images/preprocessed nor preprocessed")
-        files, labels, splits, places, problems = [], [], [], [], []
+        files, labels, splits, places, problems, notes = [], [], [], [], [], []
         for split in ("train", "test"):
             table = self.path / "labels" / f"CSAW-M_{split}.csv"
-            rows = read_rows(table, ["Filename", "Label"])
-            ranking = rank_labels([row.cells["Label"] for row in rows], list(GRADES))
-            faults = {
-                row.number: [f"the label {row.cells['Label']!r} is not from 1 to 8"]
-                for row in rows
-                if row.cells["Label"] in ranking.refused
-            }
-            found = find_images(rows, "Filename", images / split, faults)
-            find_repeats(rows, found, "Filename", "Label", ranking.ranks, faults)
-            for row in (row for row in rows if row.number not in faults):
-                files.append(found[row.number])
-                labels.append(ranking.ranks[row.cells["Label"]])
-                splits.append(split)
-                places.append(f"{table.name} row {row.number}")
-            problems += described(faults, table.name)
+            listed = [
+                Listed(row, row.cells["Filename"], row.cells["Label"], split, table.name)
+                for row in read_rows(table, ["Filename", "Label"])
+            ]
+            ranking = rank_labels([one.label or "" for one in listed], list(GRADES))
+            for one in listed:
+                if one.label in ranking.refused:
+                    one.faults.append(f"the label {one.label!r} is not from 1 to 8")
+            notes += locate(listed, images / split)
+            mark_repeats(listed, ranking.ranks)
+            for one in listed:
+                if one.file and not one.faults:
+                    files.append(one.file)
+                    labels.append(ranking.ranks[one.label or ""])
+                    splits.append(split)
+                    places.append(one.place)
+            problems += problems_of(listed)
         names = [file.name for file in files]
         sites = self._sites(names, splits)
         return Catalog(
-            files, labels, GRADES, names, splits, sites=sites, places=places, problems=problems
+            files,
+            labels,
+            GRADES,
+            names,
+            splits,
+            sites=sites,
+            notes=notes,
+            places=places,
+            problems=problems,
         )
 
     def _sites(self, names: list[str], splits: list[str]) -> list[str]:

@@ -9,3 +9,4 @@ class Reading:
     records: Callable[[], Iterator[list[str]]]
     separator: str = ""
     sheet: str = ""
+    note: str = ""

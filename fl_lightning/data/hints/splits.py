@@ -1,0 +1,71 @@
+"""Signs of an official split that the settings do not follow."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from fl_lightning.data.finding import visible_entries
+from fl_lightning.data.split_names import WORD, split_in
+from fl_lightning.errors import InputError, listing
+
+SPLIT_COLUMN = re.compile(
+    r"(is|in|for) (test|train|val|hold ?out)\w*( \w+)?|(test|train|val|hold ?out)\w* set"
+    r"|test|train|training|hold ?out|(.* )?split( .*)?"
+)
+MOST = 0.9
+MOST_VALUES = 4
+RISK = "so official test images may be trained on"
+
+
+def may_hold_splits(column: str, first_cells: Sequence[str]) -> bool:
+    return _is_named_for_splits(column) or any(map(split_in, first_cells))
+
+
+def splits_among(texts: Sequence[str]) -> list[str]:
+    """The splits that `texts` name, if nearly all name one and training is one of several."""
+    texts = [text for text in texts if text]
+    # Most sets have no such names, and need not be searched in full.
+    if not any(map(split_in, texts[:: len(texts) // 100 + 1])):
+        return []
+    counts = Counter(filter(None, map(split_in, texts)))
+    is_a_split = "train" in counts and len(counts) > 1 and counts.total() >= MOST * len(texts)
+    return sorted(counts) if is_a_split else []
+
+
+def split_column_hints(columns: Mapping[str, Sequence[str]]) -> Iterator[str]:
+    for name, cells in columns.items():
+        option = f"set data.source.split_column to {name!r}"
+        values = sorted(set(cells))
+        is_suggestive = _is_named_for_splits(name) or "train" in map(split_in, values[:MOST_VALUES])
+        if splits := splits_among(cells):
+            yield f"The column {name!r} says {listing(splits)} but is unused, {RISK}: {option}"
+        elif is_suggestive and 1 < len(values) <= MOST_VALUES:
+            yield (
+                f"The column {name!r}, with {listing([*map(repr, values)])}, looks like a split "
+                f"but is unused, {RISK}: {option}, and data.source.test_values to the "
+                "values that mean test"
+            )
+
+
+def namesakes(path: Path, split: str) -> list[Path]:
+    """What lies beside `path`, or in its place beside its folder, and is named for `split`."""
+
+    def beside(one: Path) -> list[Path]:
+        try:
+            entries = visible_entries(one.parent)
+        except InputError:
+            return []
+        names = (entry.name for entry in entries if entry.name.endswith(one.suffix))
+        return [one.with_name(name) for name in names if split_in(name) == split]
+
+    if split_in(path.name) not in (None, "train"):
+        return []
+    found = beside(path)
+    if split_in(path.parent.name) == "train":
+        found += [folder / path.name for folder in beside(path.parent)]
+    return found
+
+
+def _is_named_for_splits(column: str) -> bool:
+    return bool(SPLIT_COLUMN.fullmatch(" ".join(WORD.findall(column)).lower()))
