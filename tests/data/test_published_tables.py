@@ -104,6 +104,7 @@ def test_an_image_in_both_tables_stays_a_test_image_and_a_patient_in_both_is_a_l
     listed(SIX[:4], patient="abcd", site="x")
     touch(*SIX)
     write("new.csv", "label,image,patient", "1,3.png,d", "0,4.png,a", "1,5.png,f")
+    assert "group_column" in said(ImageTable("t.csv", test_path="new.csv").read())
     source = ImageTable("t.csv", None, group_column="patient", client_column="site")
     source.test_path = "new.csv"
     catalog = source.read()
@@ -134,6 +135,7 @@ def test_three_lists_without_headers():
         "a b.png 0 x\nc.png 1 y",
         '  "a b.png"\t 0  x \r\n\r\nc.png\t1 y\r\n',
         "a b.png,0,x\nc.png,1,y",
+        "sep=;\r\na b.png;0;x\r\nc.png;1;y",
         "a b.png\t0\tx\nc.png\t1\ty",
         "Image;Label;Site\na b.png;0;x\nc.png;1;y",
     ],
@@ -149,6 +151,8 @@ def test_named_columns_under_any_separator(text):
 def test_spaces_also_separate_under_a_header():
     touch(*SIX)
     assert ImageTable(write("t", "image label", "0.png 0", "1.png  1")).read().names == SIX[:2]
+    with pytest.raises(InputError, match="no column 'image'; its header seems to be: image id, l"):
+        ImageTable(write("t", "image id\tlabel", "0.png\t0")).read()
 
 
 @pytest.mark.parametrize(
@@ -247,6 +251,11 @@ def test_the_suggested_pattern_keeps_patients_together(layout):
 @pytest.mark.parametrize("count", [20, 200])
 def test_ordinary_names_raise_no_suspicion(name, count):
     assert group_name_hints([*map(name, range(count))], [n % 5 for n in range(count)]) == []
+
+
+def test_one_pair_of_eyes_among_many_is_noticed():
+    names = [f"{number}_left.png" for number in range(100)]
+    assert "'7_left.png' and '7_right.png'" in group_name_hints([*names, "7_right.png"], [])[0]
 
 
 def test_an_ordinary_table_gets_no_notes():

@@ -87,7 +87,10 @@ def _pair(guess: _Guess, texts: Sequence[str], kind_count: int) -> list[str]:
     enough = max(MANY, kind_count + 1) if guess.unmarked else 2
     # Patients are many and have few images each. With classes and sites it is the reverse.
     are_patients = count >= enough and images / count <= 4 * count
-    return sorted(shared[0])[:2] if are_patients and images >= SHARED * len(texts) else []
+    # Where a word marks the ids of most images, a single pair is no chance.
+    is_the_rule = not guess.unmarked and 2 * count > len(texts)
+    is_sure = is_the_rule or images >= SHARED * len(texts)
+    return sorted(shared[0])[:2] if shared and are_patients and is_sure else []
 
 
 def _is_an_id(text: str, guess: _Guess) -> bool:

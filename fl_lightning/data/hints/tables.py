@@ -25,9 +25,12 @@ def table_hints(schema: Schema, parts: list[Part], group_pattern: str | None) ->
     main = parts[0]
     kept = [(one, part) for part in parts for one in part.listed if not one.faults]
     rows, paths = [one for one, _ in kept], [part.path_of(one) for one, part in kept]
-    own = [one.row.cells for one in main.listed if not one.faults]
     taken = (schema.label_column, schema.client_column, *(schema.label_columns or ()))
-    columns = {name: [cells[name] for cells in own] for name in main.columns if name not in taken}
+    columns = {
+        name: [one.row.cells.get(name, "") for one in rows]
+        for name in main.columns
+        if name not in taken
+    }
     if schema.group_column is None and group_pattern is None:
         kinds = [(one.label, one.site, one.split) for one in rows]
         yield from list(group_column_hints(columns)) or group_name_hints(paths, kinds)

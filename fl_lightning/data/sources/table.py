@@ -137,7 +137,7 @@ class ImageTable(Source):
         notes: list[str] = []
         for part in parts:
             require(part.root.is_dir(), f"{part.setting('root')} is not a folder: {part.root}")
-            notes += schema.read(part, notices=None if part.split else noticeable)
+            notes += schema.read(part, notices=noticeable)
         unique_names([one for part in parts for one in part.listed])
         labels = [one.label for part in parts for one in part.listed if one.label is not None]
         ignored = labels_to_ignore(labels, self.ignore_labels, self.classes, notes)

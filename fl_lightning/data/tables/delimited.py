@@ -33,6 +33,9 @@ def delimited_readings(path: Path, encoding: str | None) -> list[Reading]:
     lines = max(text.count("\n"), text.count("\r"))
     require(lines <= MAX_IMAGES, f"{path} has {lines:,} rows, and the limit is {MAX_IMAGES:,}")
     declared = re.match(r'"?sep=(.)"?[ \t,;]*[\r\n]', text, re.IGNORECASE)
+    if declared:
+        # The line stays, empty, so that the rows keep their numbers.
+        text = text[declared.end() - 1 :]
     # Unlike a StringIO, which takes four bytes a character, this is never copied.
     raw = text.encode()
     return [

@@ -113,7 +113,11 @@ def _choose_header(path: Path, readings: list[Reading], columns: Sequence[str]) 
     headers = [header for reading in readings if (header := _likeliest(reading, columns))]
     require(headers, f"{path} is empty")
     _require_one_sheet(path, [header.reading for header in headers if not header.missing])
-    best = min(headers, key=_unlikeliness)
+    # Spaces separate only as a last resort, since they also stand in titles and names.
+    others = [header for header in headers if header.reading.separator != SPACE]
+    if any(len(header.names) > 1 or not header.missing for header in others):
+        headers = others
+    best = min(headers, key=lambda header: (len(header.missing), -len(header.names), header.number))
     if best.missing:
         raise MissingColumnError(
             f"{path} has no column {listing([*map(repr, best.missing)])}; "
@@ -121,12 +125,6 @@ def _choose_header(path: Path, readings: list[Reading], columns: Sequence[str]) 
             best.missing,
         )
     return best
-
-
-def _unlikeliness(header: _Header) -> tuple[bool, bool, int, int, int]:
-    """Spaces separate only as a last resort, since they also stand in titles and names."""
-    is_spaced = header.reading.separator == SPACE
-    return bool(header.missing), is_spaced, len(header.missing), -len(header.names), header.number
 
 
 def _given_header(
@@ -204,7 +202,8 @@ def _positions(
 
 def _rows_under(path: Path, header: _Header, positions: dict[str, int]) -> list[Row]:
     keys, separator = [_key(name) for name in header.names], header.reading.separator
-    rows, width = [], len(keys)
+    rows: list[Row] = []
+    width = len(keys)
     for number, record in enumerate(header.reading.records(), 1):
         if number == header.number:
             width = len(record)
