@@ -67,6 +67,7 @@ nav:
       - guides/writing-a-method.md
       - guides/studies.md
       - guides/reports.md
+      - guides/clinical.md
       - guides/export.md
       - guides/faults.md
       - guides/workers.md

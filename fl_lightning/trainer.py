@@ -48,7 +48,7 @@ from fl_lightning.runtime.hardware import Hardware
 from fl_lightning.runtime.placement import find_placement
 from fl_lightning.tracking.folder import RunFolder
 from fl_lightning.tracking.locating import Request, locate
-from fl_lightning.tracking.partition import show_partition
+from fl_lightning.tracking.partition import problems_written, show_partition
 from fl_lightning.tracking.tables import Table
 from fl_lightning.tracking.wandb_run import WandB
 
@@ -291,6 +291,10 @@ class FederatedTrainer:
         root: str | Path | None = None,
         sheet: str | None = None,
         encoding: str | None = None,
+        columns: list[str] | None = None,
+        label_columns: Classes | None = None,
+        group_pattern: str | None = None,
+        ignore_labels: Classes | None = None,
         skip_bad: bool = False,
     ) -> dict[str, Any]:
         """Score a checkpoint on the test split, or on all images of an external cohort.
@@ -313,6 +317,10 @@ class FederatedTrainer:
             root: The folder that its images are under. By default the table's.
             sheet: The table's sheet, if it is a workbook with several.
             encoding: The table's, such as cp1250. By default UTF-8, UTF-16 or cp1252.
+            columns: A name for each column of a table that has no header.
+            label_columns: One-hot labels: a column for each of the model's classes.
+            group_pattern: A regular expression that finds the patient in an image's name.
+            ignore_labels: Labels whose images are left out, such as -1 for ungradable.
             skip_bad: Leave out the cohort's unusable rows and images, instead of refusing them all.
 
         Returns:
@@ -322,13 +330,13 @@ class FederatedTrainer:
         cohort = Cohort(**{field.name: given[field.name] for field in fields(Cohort)})
         files = ScoreFiles(absolute(output), overwrite, resamples) if output else None
         require(files or resamples == RESAMPLES, "resamples is for the intervals: set output too")
-        columns = [by] if isinstance(by, str) else by or []
+        by = [by] if isinstance(by, str) else by or []
         if images is None:
             unused = [name for name in cohort.chosen() if name != "images"]
             require(not unused, f"{listing(unused)} says how to read images, which is not set")
-            return self._score("test", model, datamodule, ckpt_path, client, columns, files)
+            return self._score("test", model, datamodule, ckpt_path, client, by, files)
         require(datamodule is None, "give images or a datamodule, but not both")
-        with self._scoring(self._checkpoint(ckpt_path, client), model, columns, files) as scoring:
+        with self._scoring(self._checkpoint(ckpt_path, client), model, by, files) as scoring:
             return scoring.of_cohort(cohort)
 
     def predict(
@@ -420,7 +428,10 @@ class FederatedTrainer:
         with process_kept(), self._traced(model, datamodule, lasting=False):
             seed = _resolved(seed)
             experiment, folder = self._place(model, datamodule, seed)
-            data = prepare(datamodule, seed, despite_problems=True, revision=experiment.revision)
+            with problems_written(folder, experiment):
+                data = prepare(
+                    datamodule, seed, despite_problems=True, revision=experiment.revision
+                )
             experiment = replace(experiment, data_sha256=data.sha256)
             return show_partition(data, experiment, folder, datamodule.skip_bad)
 

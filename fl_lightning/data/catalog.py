@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from fl_lightning._base.configurable import Configurable
 from fl_lightning._base.limits import MAX_CLASSES, MAX_IMAGES
 from fl_lightning.data.images import Images
-from fl_lightning.data.problems import in_brief, unreadable
+from fl_lightning.data.problems import in_brief, require_despite, unreadable
 from fl_lightning.errors import require
 
 COLUMNS = ("names", "splits", "groups", "sites", "places")
@@ -72,11 +72,15 @@ class Catalog:
         self.classes = [str(name) for name in self.classes]
         count = len(self.labels)
         besides = f", and {in_brief(self.problems)}" if self.problems else ""
-        require(count, f"the source has no usable images{besides}")
+        require_despite(self.problems, count, f"the source has no usable images{besides}")
         require(
             count <= MAX_IMAGES, f"the source's {count:,} images exceed the limit of {MAX_IMAGES:,}"
         )
-        require(len(self.classes) > 1, f"the source has only the class {self.classes}{besides}")
+        require_despite(
+            self.problems,
+            len(self.classes) > 1,
+            f"the source has only the class {self.classes}{besides}",
+        )
         require(len(self.classes) <= MAX_CLASSES, f"the classes exceed the limit of {MAX_CLASSES}")
         require(
             self.labels.min() >= 0 and self.labels.max() < len(self.classes),

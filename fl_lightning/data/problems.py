@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from fl_lightning._base.spelling import in_natural_order
-from fl_lightning.errors import require
+from fl_lightning.errors import InputError
 
 SHOWN = 20
 KINDS_SHOWN, OF_EACH_KIND = 8, 3
@@ -41,11 +41,26 @@ def in_brief(problems: Sequence[str]) -> str:
     return f"{counted(problems)}: {'; '.join(summarised(problems))}"
 
 
+class ProblemsError(InputError):
+    """Its message has only a summary of them."""
+
+    problems: Sequence[str] = ()
+
+
+def require_despite(problems: Sequence[str], condition: object, message: str) -> None:
+    """As `require`, where the problems may be the cause."""
+    if not condition:
+        error = ProblemsError(message)
+        error.problems = problems
+        raise error
+
+
 def refuse(problems: Sequence[str]) -> None:
     whole_list = "`fl-lightning partition` lists them all in problems.txt. " * (
         len(problems) > SHOWN
     )
-    require(
+    require_despite(
+        problems,
         not problems,
         f"the data has {in_brief(problems)}. {whole_list}{REMEDY}",
     )

@@ -29,7 +29,7 @@ NOT_THE_SOURCES = ("images", "classes", "skip_bad")
 class Cohort:
     """A table or a folder, with the arguments of `FederatedTrainer.test` for reading it."""
 
-    LISTS: ClassVar = ("classes",)
+    LISTS: ClassVar = ("classes", "columns", "label_columns", "ignore_labels")
 
     images: Path
     image_column: str = "image"
@@ -40,6 +40,10 @@ class Cohort:
     root: Path | None = None
     sheet: str | None = None
     encoding: str | None = None
+    columns: list[str] | None = None
+    label_columns: Classes | None = None
+    group_pattern: str | None = None
+    ignore_labels: Classes | None = None
     skip_bad: bool = False
 
     def chosen(self) -> dict[str, Any]:
@@ -52,12 +56,13 @@ class Cohort:
     def source(self, classes: list[str]) -> ImageFolder | ImageTable:
         """`classes` are the model's."""
         require(self.images.exists(), f"images: there is no file or folder {self.images}")
+        labels = self.classes or self.label_columns or [*classes]
         require(
-            self.classes is None or len(self.classes) == len(classes),
-            f"classes must give the cohort's label for each of the model's {listing(classes, 20)}",
+            len(labels) == len(classes),
+            f"{'classes' if self.classes else 'label_columns'} must give the cohort's label for "
+            f"each of the model's {listing(classes, 20)}",
         )
         given = {name: one for name, one in self.chosen().items() if name not in NOT_THE_SOURCES}
-        labels = self.classes or [*classes]
         if not self.images.is_dir():
             return ImageTable(self.images, labels, split_column="", **given)
         unused = [name for name in given if name not in parameters_of(ImageFolder)]

@@ -437,3 +437,10 @@ def test_partition_reads_the_options_and_summarises_problems(capsys, without_fig
     assert "finds 12 groups" in output
     assert (output.count("no image"), "497 more like that" in output) == (3, True)
     assert len(Path("run/problems.txt").read_text().splitlines()) == 500
+
+
+def test_problems_that_leave_no_image_are_still_written_down():
+    Path("t.csv").write_text("image,label\n" + "".join(f"{n}.png,{n % 2}\n" for n in range(50)))
+    with pytest.raises(InputError, match="47 more like that"):
+        FederatedTrainer(run_dir="run").partition(FederatedData(ImageTable("t.csv")))
+    assert len(Path("run/problems.txt").read_text().splitlines()) == 50

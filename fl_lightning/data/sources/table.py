@@ -8,7 +8,7 @@ from fl_lightning.data.catalog import Catalog, Source
 from fl_lightning.data.group_pattern import NO_GROUP, check_pattern, groups_by, spellings
 from fl_lightning.data.hints.tables import noticeable, table_hints
 from fl_lightning.data.labels import Classes, Ranking, label_hints, labels_to_ignore, rank_labels
-from fl_lightning.data.problems import in_brief
+from fl_lightning.data.problems import in_brief, require_despite
 from fl_lightning.data.tables.listed import (
     Listed,
     Problems,
@@ -21,7 +21,7 @@ from fl_lightning.data.tables.listed import (
 )
 from fl_lightning.data.tables.one_hot import one_hot_classes
 from fl_lightning.data.tables.schema import Part, Schema
-from fl_lightning.errors import InputError, listing, require
+from fl_lightning.errors import listing, require
 
 __all__ = ["ImageTable", "Problems", "described", "find_images"]
 
@@ -259,7 +259,7 @@ def _require_own_images(parts: list[Part]) -> None:
             f"{shared:,} of the {len(part.listed):,} images of {part.title} are files that "
             f"{parts[0].title} lists for training. {remedy}",
         )
-        if all(one.faults for one in part.listed):
-            problems = problems_of(part.listed)
-            besides = f", and {in_brief(problems)}. {remedy}" * bool(problems)
-            raise InputError(f"{part.title} has no usable images{besides}")
+        problems = problems_of(part.listed)
+        besides = f", and {in_brief(problems)}. {remedy}" if problems else ""
+        is_usable = not all(one.faults for one in part.listed)
+        require_despite(problems, is_usable, f"{part.title} has no usable images{besides}")
