@@ -6,8 +6,9 @@ import math
 import os
 import shutil
 import time
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,13 +23,14 @@ from torch import Tensor
 from fl_lightning._base.console import with_progress
 from fl_lightning._base.files import atomic_write, partial_of, write_text, writing
 from fl_lightning._base.formats import require_known_format
-from fl_lightning.data.decoding import Preprocessing, Shape
-from fl_lightning.data.images import Images, Pass
+from fl_lightning.data.decoding import Preprocessing, Shape, is_blank
+from fl_lightning.data.decoding.container import is_dicom
+from fl_lightning.data.images import FileImages, Images, Pass
 from fl_lightning.data.survey import ImageSettings, Survey
-from fl_lightning.errors import RunError, require
+from fl_lightning.errors import require
 
 # Part of every cache's name. Raise it when decoding changes, and old caches are left unread.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 NAME_LENGTH = 32
 SHARE_OF_FREE_MEMORY = 0.1
 BYTES_AT_A_TIME = 2**26
@@ -44,6 +46,7 @@ class ImageCache:
         unreadable: By its position in the source, what is wrong with each of the others.
         identical: The sets of rows that hold the same pixels.
         marks: The start of each row's hash, in hexadecimal.
+        blank: The rows that have one colour throughout.
     """
 
     path: Path
@@ -54,6 +57,7 @@ class ImageCache:
     unreadable: dict[int, str]
     identical: list[list[int]]
     marks: str
+    blank: list[int]
 
     @property
     def shape(self) -> Shape:
@@ -121,26 +125,25 @@ def open_cache(
         path = _path(folder, version, fixed)
         cache = _load(path, images)
     if cache:
-        return _with_marks(cache)
+        return cache
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
-            cache = _load(path, images) or _build(images, path, settings, fixed, origin)
-    return _with_marks(cache)
+            return _load(path, images) or _build(images, path, settings, fixed, origin)
 
 
-def _with_marks(cache: ImageCache) -> ImageCache:
-    """An index that lacks them gets them, if it can be written."""
-    if cache.count and not cache.marks:
-        cache.marks = "".join(_mark(hashlib.sha256(row.data).digest()) for row in cache.pixels)
-        file = cache.path.with_suffix(".json")
-        with suppress(OSError, RunError), FileLock(file.with_suffix(".lock")):
-            write_text(file, json.dumps(json.loads(file.read_bytes()) | {"marks": cache.marks}))
-    return cache
-
-
-def _mark(digest: bytes) -> str:
-    return digest[:8].hex()
+def misread_rows(cache: ImageCache, files: Sequence[Path]) -> list[int]:
+    """Where the first release's reading differs from today's. `files` are those of the rows."""
+    if not cache.preprocessing.as_first_release:
+        return []
+    rows = [row for row, file in enumerate(files) if is_dicom(file)]
+    today = replace(cache.preprocessing, as_first_release=False)
+    decoded = FileImages([files[row] for row in rows]).open(today.window, False).decode(today)
+    return [
+        row
+        for row, pixels in zip(rows, decoded, strict=True)
+        if isinstance(pixels, str) or np.abs(pixels.astype(int) - cache.pixels[row]).max() > 1
+    ]
 
 
 def _remove_superseded(folder: Path, source: str, version: str) -> None:
@@ -179,7 +182,8 @@ def _load(path: Path, images: Images) -> ImageCache | None:
             Survey(**index["survey"]),
             {int(position): fault for position, fault in index["unreadable"].items()},
             index["identical"],
-            index.get("marks", ""),
+            index["marks"],
+            index["blank"],
         )
     except (KeyError, TypeError):
         return None
@@ -197,13 +201,13 @@ def _build(
     fixed: Preprocessing | None,
     origin: dict[str, str | None],
 ) -> ImageCache:
-    window = (fixed or settings).window
-    reading = images.open(window)
+    how = fixed or settings
+    reading = images.open(how.window, how.as_first_release)
     cache = _decode(reading, path, fixed or settings.settle(Survey.of(reading.headers)))
     # Seldom, the pixels call for another preprocessing than was expected.
     if (settled := fixed or settings.settle(cache.survey)) != cache.preprocessing:
         path.unlink()
-        cache = _decode(images.open(window), path, settled)
+        cache = _decode(images.open(how.window, how.as_first_release), path, settled)
     # Readers look for the index, so it comes last.
     index = asdict(cache) | origin | {"path": path.name, "format_version": FORMAT_VERSION}
     write_text(path.with_suffix(".json"), json.dumps(index))
@@ -215,7 +219,9 @@ def _decode(reading: Pass, path: Path, preprocessing: Preprocessing) -> ImageCac
     for leftover in (path.with_suffix(".json"), partial_of(path)):
         leftover.unlink(missing_ok=True)
     _require_room(path.parent, total * _bytes_each(preprocessing))
-    digests, marks, unreadable = bytearray(), [], {}
+    digests, unreadable = bytearray(), {}
+    marks: list[str] = []
+    blank: list[int] = []
     with atomic_write(path) as file:
         description = f"Decoding {total:,} images into the cache"
         decoded = with_progress(reading.decode(preprocessing), total, description)
@@ -225,12 +231,14 @@ def _decode(reading: Pass, path: Path, preprocessing: Preprocessing) -> ImageCac
             else:
                 file.write(raw := pixels.tobytes())
                 digests += (digest := hashlib.sha256(raw).digest())
-                marks.append(_mark(digest))
+                if is_blank(pixels, preprocessing.white):
+                    blank.append(len(marks))
+                marks.append(digest[:8].hex())
     sha256 = hashlib.sha256(repr(preprocessing.shape).encode() + digests).hexdigest()
     count, identical = total - len(unreadable), _identical(np.frombuffer(digests, "V32"))
     survey = Survey.of(reading.headers)
     return ImageCache(
-        path, count, sha256, preprocessing, survey, unreadable, identical, "".join(marks)
+        path, count, sha256, preprocessing, survey, unreadable, identical, "".join(marks), blank
     )
 
 

@@ -11,7 +11,8 @@ from pathlib import Path, PurePosixPath
 
 from fl_lightning._base.limits import MAX_FOLDER_DEPTH, MAX_IMAGES, MAX_LINKS
 from fl_lightning._base.spelling import id_key
-from fl_lightning.data.decoding import SUFFIXES, is_image
+from fl_lightning.data.decoding import SUFFIXES
+from fl_lightning.data.first_release import is_image
 from fl_lightning.errors import InputError, listing, require
 
 SYSTEM_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "dicomdir"}

@@ -57,7 +57,7 @@ class Images(ABC):
         """Text that changes whenever the pixels may have, and is cheap to compute."""
 
     @abstractmethod
-    def open(self, window: Window | None) -> Pass: ...
+    def open(self, window: Window | None, as_first_release: bool) -> Pass: ...
 
     def any_readable(self, positions: Iterable[int], preprocessing: Preprocessing) -> bool:
         return False
@@ -73,17 +73,18 @@ class FileImages(Images):
     def version(self) -> str:
         return version_of_files(self.paths)
 
-    def open(self, window: Window | None) -> Pass:
+    def open(self, window: Window | None, as_first_release: bool) -> Pass:
         # Millions of files share a few headers.
         shared = cache(lambda header: header)
-        found = map(shared, _in_threads(partial(survey_file, window=window), self.paths))
+        survey = partial(survey_file, window=window, as_first_release=as_first_release)
+        found = map(shared, _in_threads(survey, self.paths))
         headers = list(with_progress(found, len(self), f"Opening {len(self):,} images", False))
         unsure = {at: h for at, h in enumerate(headers) if isinstance(h, Header) and h.provisional}
 
         def scan(at: int) -> Scan:
             # A file that fails to decode has no say in the preprocessing.
             headers[at] = "unreadable"
-            read = read_file(self.paths[at], window)
+            read = read_file(self.paths[at], window, as_first_release)
             headers[at] = shared(read.header(unsure[at].kind))
             return read
 
@@ -140,7 +141,7 @@ class ArrayImages(Images):
     def version(self) -> str:
         return self._version
 
-    def open(self, window: Window | None) -> Pass:
+    def open(self, window: Window | None, as_first_release: bool) -> Pass:
         images = self._each()
         first = next(images)
         headers: list[Header | str] = [_array_header(first.shape)] * len(self)

@@ -17,7 +17,7 @@ from torch.utils.data import Dataset
 from fl_lightning._base.configurable import apply_reassigned, construct_again, describe
 from fl_lightning._base.console import say
 from fl_lightning._base.files import absolute, default_cache_dir
-from fl_lightning._base.formats import REVISION
+from fl_lightning._base.formats import FIRST_REVISION, REVISION
 from fl_lightning._base.limits import MAX_SIDE
 from fl_lightning._base.plain_numbers import plain
 from fl_lightning._base.seeding import generators_kept
@@ -36,7 +36,7 @@ from fl_lightning.data.sampling import Sampling
 from fl_lightning.data.sources.datasets import Datasets
 from fl_lightning.data.sources.phantom import Phantom
 from fl_lightning.data.splitting import Splitting, lay_out
-from fl_lightning.data.survey import ImageSettings
+from fl_lightning.data.survey import ImageSettings, blank_notes
 from fl_lightning.data.transforms.augmentation import Transforms, with_transforms_wrapped
 from fl_lightning.data.transforms.trial import try_transforms
 from fl_lightning.errors import InputError, require, require_at_least
@@ -260,6 +260,8 @@ class FederatedData(LightningDataModule):
         self.class_counts = prepared.class_counts("train").sum(0)
         if problems := prepared.problems:
             say(f"Left out for {in_brief(problems)}")
+        for note in blank_notes(prepared.blank):
+            say(note)
 
     def _pooled(self, split: str) -> Samples:
         if self._prepared is None:
@@ -305,7 +307,9 @@ def prepare(
     else:
         with first_release.applied_to(revision):
             catalog = data.source.read()
-        settings = ImageSettings(data.image_size, data.channels, data.bit_depth, data.window)
+        settings = ImageSettings(
+            data.image_size, data.channels, data.bit_depth, data.window, revision == FIRST_REVISION
+        )
         folder = data.cache_dir or default_cache_dir()
         source = hashlib.sha256(ascii(describe(data.source)).encode()).hexdigest()
         cache = open_cache(as_images(catalog.images), folder, settings, preprocessing, source)

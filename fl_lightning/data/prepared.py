@@ -62,6 +62,12 @@ class PreparedData:
     def problems(self) -> list[str]:
         return self.catalog.problems + self.layout.problems
 
+    @property
+    def blank(self) -> list[str]:
+        """The names of the images that have one colour throughout."""
+        names, places = self.catalog.names, self.catalog.places
+        return [names[row] + (f" ({places[row]})" if places else "") for row in self.cache.blank]
+
     def sites(self, split: str) -> list[str]:
         """The site of each image, or nothing if none has one."""
         known = self.catalog.sites

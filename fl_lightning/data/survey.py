@@ -1,15 +1,17 @@
 """What a set's files are like, and the preprocessing that follows from it."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from fl_lightning.data.decoding import Header, Preprocessing, Window
 from fl_lightning.data.decoding.pixels import SCANNER_DEPTHS
+from fl_lightning.errors import listing
 
 LONGEST_DEFAULT_SIDE = 640
 SIZES_KEPT = 10
+BLANKS_SHOWN = 20
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ class ImageSettings:
     channels: int | None = None
     bit_depth: int | None = None
     window: Window | None = None
+    as_first_release: bool = False
 
     def settle(self, survey: Survey) -> Preprocessing:
         height, width, _ = survey.sizes[0] if survey.sizes else (1, 1, 0)
@@ -75,7 +78,18 @@ class ImageSettings:
         size = self.size or (max(1, round(height * scale)), max(1, round(width * scale)))
         depths = (self.bit_depth,) if self.bit_depth else _depths(survey.used_bits)
         shape = self.channels or survey.channels, *size
-        return Preprocessing(shape, 16 if survey.deep else 8, depths, self.window)
+        bits = 16 if survey.deep else 8
+        return Preprocessing(shape, bits, depths, self.window, self.as_first_release)
+
+
+def blank_notes(names: Sequence[str], shown: int = BLANKS_SHOWN) -> list[str]:
+    if not names:
+        return []
+    return [
+        f"{len(names):,} image{' is' if len(names) == 1 else 's are'} blank, of one colour "
+        f"throughout: {listing(names, shown)}. A window may miss all of an image's values "
+        "(data.window), or its picture may lie in its transparency, which is ignored"
+    ]
 
 
 def _depths(used_bits: list[int]) -> tuple[int, ...]:

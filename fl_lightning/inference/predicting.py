@@ -9,16 +9,16 @@ import numpy as np
 from fl_lightning._base.console import say
 from fl_lightning.client import Client
 from fl_lightning.data.augmentation import Augmentation
-from fl_lightning.data.cache import open_cache
+from fl_lightning.data.cache import misread_rows, open_cache
 from fl_lightning.data.decoding import Preprocessing, is_image
 from fl_lightning.data.finding import files_under
 from fl_lightning.data.images import FileImages
 from fl_lightning.data.problems import in_brief, unreadable
 from fl_lightning.data.samples import Feed, Samples
 from fl_lightning.data.sources.table import Problems, described, find_images
-from fl_lightning.data.survey import ImageSettings
+from fl_lightning.data.survey import ImageSettings, blank_notes
 from fl_lightning.data.tables.rows import read_rows
-from fl_lightning.errors import require
+from fl_lightning.errors import listing, require
 from fl_lightning.evaluation.scoring import evaluate
 from fl_lightning.federation.checkpoints import Checkpoint
 from fl_lightning.federation.global_model import make_resident
@@ -107,11 +107,18 @@ def _grade(
                 + ". To grade the others, set skip_bad=true" * bool(cache.count),
             )
             say(f"Left out for {in_brief(problems)}")
-        for note in cache.survey.notes(preprocessing):
+        read = [image for at, image in enumerate(images) if at not in cache.unreadable]
+        names = [name for _, name, _ in read]
+        blank = [names[row] for row in cache.blank]
+        for note in (*cache.survey.notes(preprocessing), *blank_notes(blank, len(blank))):
             say(note)
+        if misread := [names[row] for row in misread_rows(cache, [file for *_, file in read])]:
+            say(
+                "This model reads DICOM files as the first release did, which shows these wrongly: "
+                f"{listing(misread, 20)}. A new run reads them as a viewer does"
+            )
         unknown = np.zeros(cache.count, dtype=np.int64)
         batch_size = checkpoint["config"]["data"]["batch_size"]
         feed = Feed(cache, unknown, len(classes), batch_size, Augmentation(), workers.device)
         evaluation = evaluate(model, Samples(feed, np.arange(cache.count)), workers)
-    names = [name for at, (_, name, _) in enumerate(images) if at not in cache.unreadable]
     return prediction_table(evaluation, names, classes, labelled=False)

@@ -14,7 +14,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fl_lightning.data.decoding import Preprocessing, UnreadableError, decode_file, is_image
+from fl_lightning.data.decoding import (
+    Preprocessing,
+    UnreadableError,
+    decode_file,
+    is_blank,
+    is_image,
+)
 
 HERE = Path(__file__).parent
 
@@ -57,9 +63,12 @@ def _images(path: Path) -> list[Path]:
 
 def _decoded(file: Path, preprocessing: Preprocessing) -> np.ndarray:
     try:
-        return decode_file(file, preprocessing)
+        pixels = decode_file(file, preprocessing)
     except UnreadableError as error:
         raise UnreadableError(f"cannot read {file}: {error}") from error
+    if is_blank(pixels, preprocessing.white):
+        sys.stderr.write(f"warning: {file} is blank, of one colour throughout\n")
+    return pixels
 
 
 def _inert(text: str) -> str:

@@ -9,13 +9,14 @@ from fl_lightning._base.spelling import in_natural_order
 from fl_lightning.data.catalog import SPLITS
 from fl_lightning.data.prepared import PreparedData
 from fl_lightning.data.problems import counted
+from fl_lightning.data.survey import BLANKS_SHOWN, blank_notes
 from fl_lightning.errors import listing
 from fl_lightning.tracking.tables import aligned
 
 SETS_SHOWN = 50
 
 
-def summary(data: PreparedData) -> list[str]:
+def summary(data: PreparedData, blanks_shown: int = BLANKS_SHOWN) -> list[str]:
     """In brief, with everything that was decided or left out on the way."""
     cache, catalog = data.cache, data.catalog
     channels, height, width = cache.shape
@@ -30,6 +31,7 @@ def summary(data: PreparedData) -> list[str]:
         *catalog.notes,
         *data.layout.notes,
         *cache.survey.notes(cache.preprocessing),
+        *blank_notes(data.blank, blanks_shown),
         *_gaps(data),
     ]
     if across := sum(len(_splits_of(data, rows)) > 1 for rows in cache.identical):
@@ -50,7 +52,7 @@ def inspection(data: PreparedData) -> str:
         counts = [len({groups[row] for row in data.rows(split).tolist()}) for split in SPLITS]
         files.append("Groups: {:,} training, {:,} validation, {:,} test".format(*counts))
     found = [f"{counted(problems)}{':' * bool(problems)}", *in_natural_order(problems)]
-    parts = [summary(data) + files, [_by_class(data)], [_by_client(data)]]
+    parts = [summary(data, len(data.cache.blank)) + files, [_by_class(data)], [_by_client(data)]]
     return "\n\n".join(["\n".join(part) for part in parts] + [_copies(data), "\n  ".join(found)])
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pydicom
 import pytest
 import tifffile
+from dicom_files import item, write_dicom
 from PIL import Image
 from pydicom.pixels import pixel_array
 from support import cached, write_image
@@ -147,23 +148,6 @@ def test_what_cannot_be_read_says_why():
     faults = cached(*reasons).unreadable
     for position, reason in enumerate(reasons.values()):
         assert reason in faults[position]
-
-
-def write_dicom(name, values, interpretation="MONOCHROME2", bits=12, **tags):
-    dataset = pydicom.Dataset()
-    dataset.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
-    dataset.set_pixel_data(
-        np.array([values], "i2" if min(values) < 0 else "u2"), interpretation, bits
-    )
-    dataset.update(tags)
-    dataset.save_as(name, enforce_file_format=True)
-    return name
-
-
-def item(**tags):
-    dataset = pydicom.Dataset()
-    dataset.update(tags)
-    return [dataset]
 
 
 WINDOW = {"WindowCenter": 1500.5, "WindowWidth": 1001}

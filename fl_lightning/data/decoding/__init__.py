@@ -7,8 +7,8 @@ from pathlib import Path
 
 from numpy.typing import NDArray
 
-from . import dicom, raster
-from .pixels import Header, Preprocessing, Scan, Shape, UnreadableError, Window, conform
+from . import container, dicom, first_release, raster
+from .pixels import Header, Preprocessing, Scan, Shape, UnreadableError, Window, conform, is_blank
 
 __all__ = [
     "SUFFIXES",
@@ -18,27 +18,34 @@ __all__ = [
     "UnreadableError",
     "Window",
     "decode_file",
+    "is_blank",
     "is_image",
     "read_file",
     "survey_file",
 ]
 
-SUFFIXES = (*raster.SUFFIXES, *dicom.SUFFIXES)
+SUFFIXES = (*raster.SUFFIXES, *container.SUFFIXES)
 
 
-def is_image(path: Path) -> bool:
+def is_image(path: Path, as_first_release: bool = False) -> bool:
     """DICOM files often have no extension, or a dotted id for a name."""
-    return path.suffix.lower() in SUFFIXES or (path.name != "DICOMDIR" and dicom.is_dicom(path))
+    is_dicom = container.has_preamble if as_first_release else container.is_dicom
+    return path.suffix.lower() in SUFFIXES or (path.name != "DICOMDIR" and is_dicom(path))
 
 
-def survey_file(path: Path, window: Window | None) -> Header:
+def survey_file(path: Path, window: Window | None, as_first_release: bool = False) -> Header:
     """Reads no pixels."""
-    return dicom.survey(path, window) if dicom.is_dicom(path) else raster.survey(path)
+    if container.is_dicom(path):
+        return (first_release if as_first_release else dicom).survey(path, window)
+    return raster.survey(path)
 
 
-def read_file(path: Path, window: Window | None) -> Scan:
-    return dicom.read(path, window) if dicom.is_dicom(path) else raster.read(path)
+def read_file(path: Path, window: Window | None, as_first_release: bool = False) -> Scan:
+    if container.is_dicom(path):
+        return (first_release if as_first_release else dicom).read(path, window)
+    return raster.read(path)
 
 
 def decode_file(path: Path, preprocessing: Preprocessing) -> NDArray:
-    return conform(read_file(path, preprocessing.window), preprocessing)
+    scan = read_file(path, preprocessing.window, preprocessing.as_first_release)
+    return conform(scan, preprocessing)

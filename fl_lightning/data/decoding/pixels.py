@@ -29,17 +29,20 @@ class Preprocessing:
         bits: 8 or 16, for the result.
         bit_depths: A 16-bit file is scaled by the first of these that holds its brightest pixel.
         window: Replaces the windows of DICOM files.
+        as_first_release: DICOM files are read as they were for the runs of that release.
     """
 
     shape: Shape
     bits: int = 8
     bit_depths: tuple[int, ...] = SCANNER_DEPTHS
     window: Window | None = None
+    as_first_release: bool = False
 
     @classmethod
     def restore(cls, stored: dict[str, Any]) -> Self:
         window = stored["window"] and tuple(stored["window"])
-        return cls(tuple(stored["shape"]), stored["bits"], tuple(stored["bit_depths"]), window)
+        shape, depths = tuple(stored["shape"]), tuple(stored["bit_depths"])
+        return cls(shape, stored["bits"], depths, window, stored.get("as_first_release", True))
 
     @property
     def dtype(self) -> np.dtype:
@@ -67,15 +70,25 @@ class Header(NamedTuple):
 
 
 class Scan(NamedTuple):
-    """Pixels in height, width and channel order: uint8, floats in [0, 1], or unscaled uint16."""
+    """Pixels in height, width and channel order: uint8, floats in [0, 1], or unscaled uint16.
+
+    Attributes:
+        padding: By height and width, the pixels that end up black, whatever they hold.
+    """
 
     pixels: NDArray
     inverted: bool = False
+    padding: NDArray | None = None
+
+    @property
+    def brightest(self) -> int:
+        content = self.pixels if self.padding is None else self.pixels[~self.padding]
+        return int(content.max(initial=0))
 
     def header(self, kind: str) -> Header:
         height, width, channels = self.pixels.shape
         unscaled = self.pixels.dtype == np.uint16
-        used_bits = int(self.pixels.max()).bit_length() if unscaled else None
+        used_bits = self.brightest.bit_length() if unscaled else None
         return Header((channels, height, width), kind, self.pixels.dtype != np.uint8, used_bits)
 
 
@@ -87,6 +100,16 @@ def reason_of(error: Exception) -> str:
 def require_size(height: int, width: int) -> None:
     if not 0 < height * width <= MAX_PIXELS:
         raise UnreadableError(f"it is {height}x{width}, and the limit is {MAX_PIXELS:,} pixels")
+
+
+def is_blank(pixels: NDArray, white: float) -> bool:
+    """Whether all pixels have one colour, to within half a step of 8 bits."""
+    planes = np.moveaxis(pixels, 2, 0) if pixels.ndim == 3 else [pixels]
+    return not pixels.size or all(np.ptp(plane) <= white / 510 for plane in planes)
+
+
+def scaled(stored: NDArray, bits: int) -> NDArray:
+    return stored.astype(np.uint8) if bits == 8 else (stored / (2**bits - 1)).astype(np.float32)
 
 
 def stretched(values: NDArray, background: NDArray | None = None) -> NDArray:
@@ -102,12 +125,14 @@ def conform(scan: Scan, preprocessing: Preprocessing) -> NDArray:
     channels, height, width = preprocessing.shape
     pixels = scan.pixels
     if pixels.dtype == np.uint8:
+        pixels = _padded(pixels, scan, 255)
         pixels = _conform_bytes(~pixels if scan.inverted else pixels, preprocessing.shape)
         return pixels if preprocessing.bits == 8 else pixels.astype(np.uint16) * 257
     if pixels.dtype == np.uint16:
-        whites, brightest = [2**depth - 1 for depth in preprocessing.bit_depths], pixels.max()
+        whites, brightest = [2**depth - 1 for depth in preprocessing.bit_depths], scan.brightest
         white = next((white for white in whites if white >= brightest), whites[-1])
         pixels = np.minimum(pixels, white) / np.float32(white)
+    pixels = _padded(pixels, scan, 1)
     if pixels.shape[2] > channels:
         pixels = (pixels * LUMA).sum(2, keepdims=True)
     planes = [
@@ -117,6 +142,12 @@ def conform(scan: Scan, preprocessing: Preprocessing) -> NDArray:
     unit = np.broadcast_to(np.stack(planes, 2), (height, width, channels)).clip(0, 1)
     unit = 1 - unit if scan.inverted else unit
     return (unit * preprocessing.white).round().astype(preprocessing.dtype)
+
+
+def _padded(pixels: NDArray, scan: Scan, white: int) -> NDArray:
+    if scan.padding is None:
+        return pixels
+    return np.where(scan.padding[..., None], pixels.dtype.type(white * scan.inverted), pixels)
 
 
 def _conform_bytes(pixels: NDArray, shape: Shape) -> NDArray:

@@ -4,12 +4,13 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps, TiffImagePlugin
 
 from .pixels import MAX_PIXELS, Header, Scan, UnreadableError, reason_of, require_size, stretched
 
@@ -18,6 +19,7 @@ SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".gif", "
 FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "PPM")
 QUARTER_TURNS = (5, 6, 7, 8)
 DEEP_COLOUR = re.compile(r"(RGB[AX]?|LA);16([BLN])")
+SAMPLE_FORMATS = {1: "unsigned", 2: "signed", 3: "floating-point"}
 Tag = ExifTags.Base
 
 # `require_size` refuses what it warns of.
@@ -64,12 +66,48 @@ def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
                 _require_plain_tiff(image)
             yield image
     except Image.UnidentifiedImageError as error:
-        raise UnreadableError(f"it is none of {', '.join(FORMATS)} and DICOM") from error
+        raise UnreadableError(_why_unidentified(path)) from error
     except Image.DecompressionBombError as error:
         raise UnreadableError(f"it exceeds the limit of {MAX_PIXELS:,} pixels") from error
     # Pillow's parsers fail on damaged files with errors of many types.
     except Exception as error:
         raise UnreadableError(reason_of(error)) from error
+
+
+def _why_unidentified(path: Path) -> str:
+    """Pillow does not tell a foreign format from a file that one of its parsers gave up on."""
+    with path.open("rb") as file:
+        if not (start := file.read(16)):
+            return "it is empty"
+        for name in FORMATS:
+            parse, accepts = Image.OPEN[name]
+            if accepts and accepts(start):
+                file.seek(0)
+                try:
+                    parse(file, "")
+                except Exception as error:
+                    if name == "TIFF" and (samples := _tiff_samples(file, start)):
+                        return (
+                            f"it is a TIFF file with {samples}, which cannot be read: save it as "
+                            "grey or RGB with 8 or 16 bits, or as grey with 32-bit floats"
+                        )
+                    return f"it is a damaged or unusual {name} file ({reason_of(error)})"
+    return f"it is none of {', '.join(FORMATS)} and DICOM"
+
+
+def _tiff_samples(file: BinaryIO, start: bytes) -> str | None:
+    """What a pixel holds, unless the file is damaged or its compression is what is unknown."""
+    with suppress(Exception):
+        is_big_tiff = b"+" in start[2:4]
+        tags = TiffImagePlugin.ImageFileDirectory_v2(start if is_big_tiff else start[:8])
+        file.seek(tags.next)
+        tags.load(file)
+        has_pixels = Tag.StripOffsets in tags or Tag.TileOffsets in tags
+        if has_pixels and tags.get(Tag.Compression, 1) in TiffImagePlugin.COMPRESSION_INFO:
+            kind = SAMPLE_FORMATS.get(tags.get(Tag.SampleFormat, (1,))[0], "complex")
+            count = tags.get(Tag.SamplesPerPixel, 1)
+            return f"{tags[Tag.BitsPerSample][0]}-bit {kind} values, {count} for each pixel"
+    return None
 
 
 def _require_plain_tiff(image: ImageFile.ImageFile) -> None:

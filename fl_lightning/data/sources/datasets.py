@@ -184,7 +184,7 @@ class _ItemImages(Images):
         """Nothing but its pixels shows whether a Dataset has changed."""
         return hashlib.sha256(b"".join(item.digest for item in self._items)).hexdigest()
 
-    def open(self, window: Window | None) -> Pass:
+    def open(self, window: Window | None, as_first_release: bool) -> Pass:
         def decode(preprocessing: Preprocessing) -> Iterator[NDArray]:
             return (conform(Scan(item.read_again()), preprocessing) for item in self._items)
 

@@ -2,8 +2,8 @@ from pathlib import Path
 
 from fl_lightning._base.files import absolute
 from fl_lightning.data.catalog import SPLIT_SPELLINGS, Catalog, Source
-from fl_lightning.data.decoding import is_image
 from fl_lightning.data.finding import files_under, is_folder, visible_entries
+from fl_lightning.data.first_release import is_image
 from fl_lightning.data.labels import Classes, rank_labels
 from fl_lightning.errors import listing, require
 
