@@ -15,7 +15,7 @@ from torchmetrics import AUROC
 from torchvision.transforms import v2
 
 from fl_lightning import Client
-from fl_lightning.data import Natural
+from fl_lightning.data import Natural, ScannerShift
 from fl_lightning.models import Focal, Timm, Transformers
 
 CLIPPED = {"gradient_clip_val": 0.5, "accumulate_grad_batches": 2}
@@ -51,6 +51,10 @@ def own_data():
     return {"model": tiny_model(head=Focal()), "data": data}
 
 
+def scanners():
+    return {"data": tiny_data(shift=ScannerShift())}
+
+
 def warm_start():
     pytest.importorskip("peft")
     fit("first", tiny_model(norm="group"), seed=1, rounds=1)
@@ -72,4 +76,4 @@ def transformers():
     return {"model": Client(Transformers("hf"), lora_rank=2)}
 
 
-OPTIONS = [own_module, recipe, own_data, warm_start, timm, transformers]
+OPTIONS = [own_module, recipe, own_data, scanners, warm_start, timm, transformers]

@@ -43,6 +43,7 @@ CHOICES: dict[str, tuple[Any, tuple[type, ...]]] = {
     "model.head": (models, (models.Head,)),
     "data.source": (data, (data.Source,)),
     "data.partition": (data, (data.Partition, data.Natural)),
+    "data.shift": (data, (data.ScannerShift,)),
     "trainer.callbacks": (shipped, (Callback,)),
 }
 USE_CHECKPOINT = ("validate", "test", "predict", "export")

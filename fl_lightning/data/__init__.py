@@ -11,6 +11,7 @@ from fl_lightning.data.partitions import (
     Natural,
     Partition,
 )
+from fl_lightning.data.shift import ScannerShift
 from fl_lightning.data.sources.cifar10 import CIFAR10
 from fl_lightning.data.sources.csawm import CSAWM
 from fl_lightning.data.sources.datasets import Datasets
@@ -37,6 +38,7 @@ __all__ = [
     "Natural",
     "Partition",
     "Phantom",
+    "ScannerShift",
     "Source",
     "Transforms",
 ]

@@ -63,7 +63,7 @@ class ImageCache:
     def shape(self) -> Shape:
         return self.preprocessing.shape
 
-    @property
+    @cached_property
     def image_ids(self) -> NDArray:
         """A number for each image, by which its pixels are known again in another set."""
         return np.frombuffer(bytes.fromhex(self.marks), "<i8")

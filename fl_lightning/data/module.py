@@ -33,6 +33,7 @@ from fl_lightning.data.prepared import PreparedData
 from fl_lightning.data.problems import in_brief, refuse
 from fl_lightning.data.samples import Samples
 from fl_lightning.data.sampling import Sampling
+from fl_lightning.data.shift import ScannerShift, assign_sites
 from fl_lightning.data.sources.datasets import Datasets
 from fl_lightning.data.sources.phantom import Phantom
 from fl_lightning.data.splitting import Splitting, lay_out
@@ -89,6 +90,7 @@ class FederatedData(LightningDataModule):
             take at most a tenth of what is free.
         sampling: shuffled gives each of a client's images once in an epoch. balanced draws as many
             images, but equally many from each class that the client holds.
+        shift: ScannerShift gives each site a simulated scanner of its own. By default none.
 
     Attributes:
         num_classes: The number of classes. This and the others are there after `setup`.
@@ -137,6 +139,7 @@ class FederatedData(LightningDataModule):
         skip_bad: bool = False,
         on_device: bool | None = None,
         sampling: Sampling = "shuffled",
+        shift: ScannerShift | None = None,
     ) -> None:
         super().__init__()
         batch_size, test_seed = _whole("batch_size", batch_size), plain(test_seed)
@@ -149,6 +152,10 @@ class FederatedData(LightningDataModule):
         )
         require(
             sampling in get_args(Sampling), f"sampling must be shuffled or balanced, not {sampling}"
+        )
+        require(
+            shift is None or isinstance(shift, ScannerShift),
+            f"shift must be a ScannerShift(...) or None, not {shift!r}",
         )
         require(
             val_fraction is None or 0 <= val_fraction < 1,
@@ -199,6 +206,7 @@ class FederatedData(LightningDataModule):
         self.skip_bad = plain(skip_bad)
         self.on_device = plain(on_device)
         self.sampling = plain(sampling)
+        self.shift = shift
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Other libraries' objects are wrapped, also when they are assigned later."""
@@ -251,7 +259,7 @@ class FederatedData(LightningDataModule):
 
     def _set_up(self, seed: int) -> None:
         construct_again(self, FederatedData)
-        for part in (self.source, self.partition, self.augmentation):
+        for part in (self.source, self.partition, self.augmentation, self.shift):
             apply_reassigned(part)
         with generators_kept():
             self._prepared = prepared = prepare(self, seed)
@@ -322,6 +330,7 @@ def prepare(
         with first_release.applied_to(revision):
             layout = lay_out(catalog, data.partition, splitting, seed)
         natural = isinstance(data.partition, Natural)
+        held_out = data.held_out_site is not None
         prepared = PreparedData(
             catalog,
             layout,
@@ -332,6 +341,9 @@ def prepare(
             data.on_device,
             revision,
             data.sampling,
+            assign_sites(data.shift, catalog, layout, natural, held_out, seed)
+            if data.shift
+            else None,
         )
     except InputError:
         # Too few images may be left only because of these.

@@ -14,6 +14,7 @@ from fl_lightning.data.catalog import Catalog
 from fl_lightning.data.partitions import NOBODY
 from fl_lightning.data.samples import ClientData, Feed, Samples
 from fl_lightning.data.sampling import Sampling
+from fl_lightning.data.shift import Sites
 from fl_lightning.data.splitting import Layout, members_by_client
 from fl_lightning.errors import require
 
@@ -35,7 +36,7 @@ class TrainingData:
 
 @dataclass(frozen=True)
 class PreparedData:
-    """`natural` is whether the clients are the source's sites."""
+    """`natural` is whether the clients are the source's sites, and `shifted` is for a shift."""
 
     catalog: Catalog
     layout: Layout
@@ -46,6 +47,7 @@ class PreparedData:
     on_device: bool | None
     revision: int
     sampling: Sampling = "shuffled"
+    shifted: Sites | None = None
 
     def __post_init__(self) -> None:
         require(len(self.rows("train")), "the partition leaves no images to train on")
@@ -68,8 +70,15 @@ class PreparedData:
         names, places = self.catalog.names, self.catalog.places
         return [names[row] + (f" ({places[row]})" if places else "") for row in self.cache.blank]
 
+    @property
+    def sites_are_clients(self) -> bool:
+        """Whether a site that has a client's name is that client."""
+        return self.shifted.are_clients if self.shifted else self.natural
+
     def sites(self, split: str) -> list[str]:
         """The site of each image, or nothing if none has one."""
+        if shifted := self.shifted:
+            return [shifted.names[site] for site in shifted.of_image[self.rows(split)].tolist()]
         known = self.catalog.sites
         sites = [known[row] for row in self.rows(split).tolist()] if known else []
         return sites if any(sites) else []
@@ -103,11 +112,14 @@ class PreparedData:
 
     @cached_property
     def sha256(self) -> str:
-        """Covers what was read and how it was dealt, but not where the files lie."""
+        """Covers what was read and how it was dealt and shifted, but not where the files lie."""
         digest = hashlib.sha256(f"{self.cache.sha256} {self.classes}".encode())
         splits = self.layout.splits
         for column in (self.labels, self.layout.owners, splits == "val", splits == "test"):
             digest.update(column.astype("<i8").tobytes())
+        if (shifted := self.shifted) and shifted.strength:
+            digest.update(ascii((shifted.strength, shifted.seed, shifted.names)).encode())
+            digest.update(shifted.of_image.astype("<i8").tobytes())
         return digest.hexdigest()
 
     @cached_property
@@ -129,4 +141,5 @@ class PreparedData:
             device,
             held,
             self.sampling,
+            self.shifted,
         )

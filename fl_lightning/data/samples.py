@@ -13,6 +13,8 @@ from fl_lightning._base.transfer import to_device
 from fl_lightning.data.augmentation import Augmentation
 from fl_lightning.data.cache import ImageCache
 from fl_lightning.data.sampling import Sampling, balanced_order
+from fl_lightning.data.scanning import scanned
+from fl_lightning.data.shift import Sites
 
 VALUES_AT_A_TIME = 2**20
 
@@ -32,6 +34,7 @@ class Feed:
     device: torch.device
     on_device: bool = False
     sampling: Sampling = "shuffled"
+    shifted: Sites | None = None
 
 
 class Samples:
@@ -139,8 +142,13 @@ class Samples:
             pixels = pixels.view(torch.uint16) if pixels.itemsize == 2 else pixels
         else:
             pixels = to_device(feed.cache.pixels[rows], feed.device)
-        images = pixels.float().div_(feed.cache.preprocessing.white).permute(0, 3, 1, 2)
-        return images, to_device(feed.labels[rows], feed.device)
+        white, sites = feed.cache.preprocessing.white, feed.shifted
+        if sites and sites.strength:
+            scanners = [sites.scanners[site] for site in sites.of_image[rows].tolist()]
+            images = scanned(pixels, white, scanners, feed.cache.image_ids[rows], sites.seed)
+        else:
+            images = pixels.float().div_(white)
+        return images.permute(0, 3, 1, 2), to_device(feed.labels[rows], feed.device)
 
 
 def relabel(samples: Samples, labels: NDArray) -> None:

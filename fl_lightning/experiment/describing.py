@@ -117,7 +117,7 @@ def describe_run(trainer: Any, model: LightningModule, data: FederatedData, seed
 
 def describe_data(data: FederatedData) -> dict[str, Any]:
     construct_again(data, FederatedData)
-    for part in (data.source, data.partition):
+    for part in (data.source, data.partition, data.shift):
         apply_reassigned(part)
     return describe(attributes_of(data, FederatedData))
 

@@ -27,6 +27,7 @@ ADDED_LATER = {
     "trainer.tf32": "convolutions",
     "data.source.encoding": None,
     "data.sampling": "shuffled",
+    "data.shift": None,
     "model.warmup_rounds": 0,
     "trainer.accumulate_grad_batches": 1,
     "trainer.gradient_clip_algorithm": "norm",

@@ -71,7 +71,7 @@ class PersonalTest:
         evaluation = with_logged(evaluation, own_test.alone(visit.round))
         outcome["test"] = {"loss": evaluation.loss} | evaluation.report()
         # The other clients' sites have models of their own.
-        others = set(self.header["clients"]) - {name} if self.data.natural else set()
+        others = set(self.header["clients"]) - {name} if self.data.sites_are_clients else set()
         sites = ["" if site in others else site for site in sites]
         if by_site := evaluation.by_site(sites):
             outcome["test_by_site"] = by_site

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fl_lightning._base.spelling import in_natural_order
 from fl_lightning.data.catalog import SPLITS
 from fl_lightning.data.prepared import PreparedData
 from fl_lightning.data.problems import counted
+from fl_lightning.data.shift import Scanner, Sites
 from fl_lightning.data.survey import BLANKS_SHOWN, blank_notes
 from fl_lightning.errors import listing
 from fl_lightning.tracking.tables import aligned
@@ -30,6 +32,7 @@ def summary(data: PreparedData, blanks_shown: int = BLANKS_SHOWN) -> list[str]:
         f"Classes{'' if catalog.ordered else ' (in no order)'}: {listing(mapping, 20)}",
         *catalog.notes,
         *data.layout.notes,
+        *(data.shifted.notes if data.shifted else ()),
         *cache.survey.notes(cache.preprocessing),
         *blank_notes(data.blank, blanks_shown),
         *_gaps(data),
@@ -53,6 +56,8 @@ def inspection(data: PreparedData) -> str:
         files.append("Groups: {:,} training, {:,} validation, {:,} test".format(*counts))
     found = [f"{counted(problems)}{':' * bool(problems)}", *in_natural_order(problems)]
     parts = [summary(data, len(data.cache.blank)) + files, [_by_class(data)], [_by_client(data)]]
+    if data.shifted:
+        parts.append([_by_scanner(data.shifted, data.rows("test"))])
     return "\n\n".join(["\n".join(part) for part in parts] + [_copies(data), "\n  ".join(found)])
 
 
@@ -86,6 +91,15 @@ def _by_client(data: PreparedData) -> str:
     train, val = data.class_counts("train"), data.class_counts("val")
     rows = zip(data.layout.client_names, train.sum(1), val.sum(1), *(train + val).T, strict=True)
     return aligned([header, *rows], left=1)
+
+
+def _by_scanner(sites: Sites, test: NDArray) -> str:
+    tested = np.bincount(sites.of_image[test], minlength=len(sites.names))
+    rows = (
+        (name, *(f"{value:.3f}" for value in scanner), count)
+        for name, scanner, count in zip(sites.names, sites.scanners, tested, strict=True)
+    )
+    return aligned([("site", *Scanner._fields, "test"), *rows], left=1)
 
 
 def _copies(data: PreparedData) -> str:

@@ -144,10 +144,11 @@ def write_predictions(file: Path, test: Evaluation, data: PreparedData) -> None:
     table = prediction_table(
         test, (catalog.names[row] for row in rows), data.classes, labelled=True
     )
-    for name, column in (("client", catalog.sites), ("group", catalog.groups)):
-        if column and any(column[row] for row in rows):
-            for entry, row in zip(table, rows, strict=True):
-                entry[name] = column[row]
+    groups = [catalog.groups[row] for row in rows] if catalog.groups else []
+    for name, column in (("client", data.sites("test")), ("group", groups)):
+        if any(column):
+            for entry, value in zip(table, column, strict=True):
+                entry[name] = value
     write_csv(file, table)
 
 
