@@ -46,7 +46,11 @@ def own_data():
         for name, size in zip("abcd", (20, 30, 40, 25), strict=True)
     }
     data = tiny_data(
-        source=sites, partition=Natural(), augmentation=v2.RandomRotation(10), sampling="balanced"
+        source=sites,
+        partition=Natural(),
+        augmentation=v2.RandomRotation(10),
+        sampling="balanced",
+        shift=ScannerShift(0.5),
     )
     return {"model": tiny_model(head=Focal()), "data": data}
 
@@ -76,4 +80,4 @@ def transformers():
     return {"model": Client(Transformers("hf"), lora_rank=2)}
 
 
-OPTIONS = [own_module, recipe, own_data, scanners, warm_start, timm, transformers]
+OPTIONS = [own_module, recipe, own_data, warm_start, timm, transformers, scanners]

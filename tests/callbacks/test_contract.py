@@ -78,7 +78,7 @@ def test_workers_and_interruptions_change_nothing(case, cohort, fedavg):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", thorough_but(OPTIONS[:-2], OPTIONS))
+@pytest.mark.parametrize("options", thorough_but(OPTIONS[:4], OPTIONS))
 def test_options_give_the_same_bits_on_two_workers_and_after_a_resume(options):
     run = partial(fit, clients_per_round=3, rounds=4)
     run("whole", **options())

@@ -57,7 +57,7 @@ def test_a_method_resumes_with_the_same_bits(method):
 
 @pytest.mark.parametrize(
     ("options", "precision"),
-    thorough_but(OPTION_CASES[:-2], OPTION_CASES),
+    thorough_but(OPTION_CASES[:4], OPTION_CASES),
 )
 def test_options_give_the_same_bits_on_two_workers(options, precision):
     run = partial(on_cuda, clients_per_round=3, precision=precision)

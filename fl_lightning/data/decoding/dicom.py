@@ -46,7 +46,9 @@ def _complete_layout(dataset: "Dataset") -> None:
         "BitsStored": dataset.BitsAllocated,
         "NumberOfFrames": 1,
     }
-    dataset.update({name: value for name, value in usual.items() if not dataset.get(name)})
+    for name, value in usual.items():
+        if not dataset.get(name):
+            setattr(dataset, name, value)
 
 
 def _complete_syntax(dataset: "Dataset") -> None:
