@@ -353,6 +353,7 @@ class FederatedTrainer:
         skip_bad: bool = False,
         encoding: str | None = None,
         calibrated: bool = False,
+        columns: list[str] | None = None,
     ) -> Table:
         """Grade new images with a checkpoint.
 
@@ -369,11 +370,12 @@ class FederatedTrainer:
             skip_bad: Leave out missing and unreadable images, instead of refusing them all.
             encoding: The table's, such as cp1250. By default UTF-8, UTF-16 or cp1252.
             calibrated: Give calibrated probabilities, and for each grade whether to refer.
+            columns: A name for each column of a table that has no header.
 
         Returns:
             For each image, its name, its prediction and the classes' probabilities.
         """
-        new = NewImages(absolute(images), image_column, _if_given(root), sheet, encoding)
+        new = NewImages(absolute(images), image_column, _if_given(root), sheet, encoding, columns)
         checkpoint, target = self._checkpoint(ckpt_path, client), _if_given(output)
         hardware, fitted = self._hardware(), None
         if calibrated:

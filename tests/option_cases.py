@@ -15,7 +15,7 @@ from torchmetrics import AUROC
 from torchvision.transforms import v2
 
 from fl_lightning import Client
-from fl_lightning.data import Natural
+from fl_lightning.data import Natural, ScannerShift
 from fl_lightning.models import Focal, Timm, Transformers
 
 CLIPPED = {"gradient_clip_val": 0.5, "accumulate_grad_batches": 2}
@@ -46,9 +46,17 @@ def own_data():
         for name, size in zip("abcd", (20, 30, 40, 25), strict=True)
     }
     data = tiny_data(
-        source=sites, partition=Natural(), augmentation=v2.RandomRotation(10), sampling="balanced"
+        source=sites,
+        partition=Natural(),
+        augmentation=v2.RandomRotation(10),
+        sampling="balanced",
+        shift=ScannerShift(0.5),
     )
     return {"model": tiny_model(head=Focal()), "data": data}
+
+
+def scanners():
+    return {"data": tiny_data(shift=ScannerShift())}
 
 
 def warm_start():
@@ -72,4 +80,4 @@ def transformers():
     return {"model": Client(Transformers("hf"), lora_rank=2)}
 
 
-OPTIONS = [own_module, recipe, own_data, warm_start, timm, transformers]
+OPTIONS = [own_module, recipe, own_data, warm_start, timm, transformers, scanners]

@@ -11,8 +11,9 @@ from pathlib import Path, PurePosixPath
 from fl_lightning._base.console import with_progress
 from fl_lightning._base.spelling import id_key
 from fl_lightning.data import first_release
-from fl_lightning.data.decoding import SUFFIXES, is_image
+from fl_lightning.data.decoding import SUFFIXES
 from fl_lightning.data.finding import files_under
+from fl_lightning.data.first_release import is_image
 from fl_lightning.data.near_names import NearNames
 from fl_lightning.data.split_names import split_in
 from fl_lightning.errors import listing

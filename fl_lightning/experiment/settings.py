@@ -38,6 +38,7 @@ ADDED_LATER = {
     ),
     "data.sampling": "shuffled",
     "trainer.target_sensitivity": None,
+    "data.shift": None,
     "model.warmup_rounds": 0,
     "trainer.accumulate_grad_batches": 1,
     "trainer.gradient_clip_algorithm": "norm",

@@ -3,7 +3,7 @@
 import hashlib
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from fl_lightning.data.sources.folder import ImageFolder
 from fl_lightning.data.sources.table import ImageTable
 from fl_lightning.data.survey import ImageSettings
 from fl_lightning.errors import InputError, listing, require
+from fl_lightning.inference.image_notes import image_notes
 
 NOT_THE_SOURCES = ("images", "classes", "skip_bad")
 
@@ -76,6 +77,11 @@ class Cohort:
             key = hashlib.sha256(ascii((self.chosen(), preprocessing)).encode()).hexdigest()
             images = as_images(catalog.images)
             cache = open_cache(images, cache_dir, ImageSettings(), preprocessing, key)
+            files = [
+                Path(one)
+                for at, one in enumerate(cast(Any, catalog.images))
+                if at not in cache.unreadable
+            ]
             catalog = without_unreadable(catalog, cache.unreadable, cache.path)
             require(
                 self.skip_bad or not catalog.problems,
@@ -83,8 +89,8 @@ class Cohort:
                 "skip_bad=true",
             )
         except InputError as error:
-            raise InputError(in_its_terms(str(error))) from error
-        return Decoded(source, catalog, cache)
+            raise InputError(_in_its_terms(str(error))) from error
+        return Decoded(source, catalog, cache, files)
 
 
 @dataclass(frozen=True)
@@ -92,6 +98,14 @@ class Decoded:
     source: ImageFolder | ImageTable
     catalog: Catalog
     cache: ImageCache
+    files: list[Path]
+
+    def notes(self) -> list[str]:
+        catalog = self.catalog
+        notes = [*catalog.notes, *image_notes(self.cache, catalog.names, self.files)]
+        if catalog.problems:
+            notes.append(f"Left out for {in_brief(catalog.problems)}")
+        return [*map(_in_its_terms, notes)]
 
     @property
     def sha256(self) -> str:
@@ -105,6 +119,6 @@ class Decoded:
         return Samples(feed, np.arange(len(labels)))
 
 
-def in_its_terms(message: str) -> str:
+def _in_its_terms(message: str) -> str:
     """A source names its settings as `fit` has them."""
     return message.replace("data.source.path", "images").replace("data.source.", "")

@@ -18,11 +18,12 @@ from fl_lightning.data.problems import in_brief, unreadable
 from fl_lightning.data.samples import Feed, Samples
 from fl_lightning.data.survey import ImageSettings
 from fl_lightning.data.tables.listed import Problems, described, find_images
-from fl_lightning.data.tables.rows import read_rows
+from fl_lightning.data.tables.rows import read_table
 from fl_lightning.errors import require
 from fl_lightning.evaluation.scoring import evaluate
 from fl_lightning.federation.checkpoints import Checkpoint
 from fl_lightning.federation.global_model import make_resident
+from fl_lightning.inference.image_notes import image_notes
 from fl_lightning.runtime.hardware import Hardware
 from fl_lightning.runtime.workers import Workers
 from fl_lightning.tracking.tables import Table, prediction_table, write_csv
@@ -37,6 +38,7 @@ class NewImages:
     root: Path | None
     sheet: str | None
     encoding: str | None
+    columns: list[str] | None
 
 
 def predict_images(
@@ -74,7 +76,7 @@ def _list_images(new: NewImages) -> tuple[list[tuple[str, str, Path]], list[str]
         return [("", file.relative_to(images).as_posix(), file) for file in files], []
     if is_image(images):
         return [("", images.name, images)], []
-    rows = read_rows(images, [column], sheet=new.sheet, encoding=new.encoding)
+    rows = read_table(images, [column], (), new.sheet, new.encoding, new.columns).rows
     problems: Problems = {}
     found = find_images(rows, column, new.root or images.parent, problems)
     return [
@@ -110,12 +112,13 @@ def _grade(
                 + ". To grade the others, set skip_bad=true" * bool(cache.count),
             )
             say(f"Left out for {in_brief(problems)}")
-        for note in cache.survey.notes(preprocessing):
+        read = [image for at, image in enumerate(images) if at not in cache.unreadable]
+        names = [name for _, name, _ in read]
+        for note in image_notes(cache, names, [file for *_, file in read]):
             say(note)
         unknown = np.zeros(cache.count, dtype=np.int64)
         batch_size = checkpoint["config"]["data"]["batch_size"]
         feed = Feed(cache, unknown, len(classes), batch_size, Augmentation(), workers.device)
         evaluation = evaluate(model, Samples(feed, np.arange(cache.count)), workers)
-    names = [name for at, (_, name, _) in enumerate(images) if at not in cache.unreadable]
     columns = calibration.columns(evaluation.probabilities, classes) if calibration else {}
     return prediction_table(evaluation, names, classes, columns, labelled=False)

@@ -18,7 +18,6 @@ from fl_lightning.data.catalog import Catalog, Source
 from fl_lightning.data.decoding import Preprocessing
 from fl_lightning.data.module import FederatedData, prepare
 from fl_lightning.data.prepared import PreparedData
-from fl_lightning.data.problems import in_brief
 from fl_lightning.data.samples import Samples
 from fl_lightning.data.sources.table import ImageTable
 from fl_lightning.errors import listing, require
@@ -39,7 +38,7 @@ from fl_lightning.federation.recipe import Recipe
 from fl_lightning.federation.soundness import require_scores_as_logged
 from fl_lightning.hooks import Stage
 from fl_lightning.inference.checkpoint import rebuild
-from fl_lightning.inference.cohort import Cohort, Decoded, in_its_terms
+from fl_lightning.inference.cohort import Cohort, Decoded
 from fl_lightning.inference.listeners import listeners, listening
 from fl_lightning.inference.score_files import Listed, ScoreFiles
 from fl_lightning.inference.unseen import with_unseen_split
@@ -84,10 +83,7 @@ class Scoring:
             decoded = cohort.read(checkpoint["classes"], preprocessing, cache_dir or Path(scratch))
             catalog, rows = decoded.catalog, range(decoded.cache.count)
             listed = self._listed(decoded.source, catalog, rows, catalog.sites)
-            notes = [*map(in_its_terms, catalog.notes), *decoded.cache.survey.notes(preprocessing)]
-            notes += _notes_on_seen(decoded, checkpoint)
-            if catalog.problems:
-                notes.append(in_its_terms(f"Left out for {in_brief(catalog.problems)}"))
+            notes = decoded.notes() + _notes_on_seen(decoded, checkpoint)
             say("\n".join([f"Scoring {len(rows):,} images of {cohort.images}", *notes]))
             make_resident(self.model, self.workers.device)
             batch_size = checkpoint["config"]["data"]["batch_size"]

@@ -6,8 +6,8 @@ from fl_lightning._base.files import absolute
 from fl_lightning._base.spelling import unified
 from fl_lightning.data import first_release
 from fl_lightning.data.catalog import SPLIT_SPELLINGS, Catalog, Source
-from fl_lightning.data.decoding import is_image
 from fl_lightning.data.finding import files_under, is_folder, visible_entries
+from fl_lightning.data.first_release import is_image
 from fl_lightning.data.group_pattern import NO_GROUP, check_pattern, groups_by, spellings
 from fl_lightning.data.hints.groups import group_name_hints
 from fl_lightning.data.hints.splits import RISK, namesakes, splits_among

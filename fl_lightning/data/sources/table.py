@@ -11,9 +11,6 @@ from fl_lightning.data.labels import Classes, Ranking, label_hints, labels_to_ig
 from fl_lightning.data.problems import in_brief, require_despite
 from fl_lightning.data.tables.listed import (
     Listed,
-    Problems,
-    described,
-    find_images,
     locate,
     mark_repeats,
     problems_of,
@@ -22,8 +19,6 @@ from fl_lightning.data.tables.listed import (
 from fl_lightning.data.tables.one_hot import one_hot_classes
 from fl_lightning.data.tables.schema import Part, Schema
 from fl_lightning.errors import listing, require
-
-__all__ = ["ImageTable", "Problems", "described", "find_images"]
 
 
 class ImageTable(Source):
