@@ -259,7 +259,6 @@ class Run:
             not (self.centralized and is_personal_only(self.callbacks)),
             "trainer.centralized pools the clients, so they can have no models of their own",
         )
-        check_rebalancing(self.callbacks, self.data.sampling, self.model._options.class_weights)
         return setup.stages, setup.notes
 
     def _stage_run(
@@ -279,6 +278,8 @@ class Run:
         )
         selection = Selection()
         if is_main := stage.name == "main":
+            weights = self.model._options.class_weights
+            check_rebalancing(stage.callbacks, self.data.sampling, weights)
             own, names = own_validation(context, data)
             selection = ValidationSelection(
                 context, data, self.clinic, self.monitor, self.monitor_mode, own, names

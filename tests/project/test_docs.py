@@ -278,7 +278,9 @@ def test_the_example_of_a_refused_pair(own_modules):
 
 
 @pytest.mark.parametrize("name", ["configuration", "data", "methods", "models", "ordinalprior"])
-def test_commands_and_configs_parse(name):
+def test_commands_and_configs_parse(name, own_modules):
+    knees = "class Knees(torch.utils.data.Dataset):\n    def __init__(self, root: str): ..."
+    Path("my.py").write_text(f"import torch\n{knees}")
     page = f"docs/reference/{name}.md"
     lines = [line[1:] for line in commands(page) if line[:2] == ["fl-lightning", "fit"]]
     assert lines
