@@ -3,6 +3,7 @@
 import csv
 import json
 from copy import deepcopy
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +11,18 @@ import yaml
 from support import TINY, tiny_data, tiny_model
 
 from fl_lightning import FederatedTrainer
+from fl_lightning._base.calibration import Calibration, softmax
+from fl_lightning._base.clinical import Cases
+from fl_lightning._base.resampling import estimates
 from fl_lightning._base.scores import SCORES, confusion_matrix, per_class_recall
+from fl_lightning.evaluation.scoring import worst_site
 from fl_lightning.experiment.describing import describe_run
 from fl_lightning.report import command as report_command
 from fl_lightning.study import sweep as sweep_command
 from fl_lightning.study.plan import Plan, PlannedRun
 from fl_lightning.study.status import statuses
-from fl_lightning.tracking.tables import write_csv
+from fl_lightning.tracking.history import to_json
+from fl_lightning.tracking.tables import partition_table, prediction_table, write_csv
 
 TINY_SETTINGS = dict(option.removeprefix("--").split("=") for option in TINY)
 FOLDER = Path("runs/s")
@@ -107,3 +113,61 @@ class MadeUp:
             for number in (1, 2)
         ]
         (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
+class MadeUpClinic(MadeUp):
+    """Its runs have probabilities and a calibration, and its images a label table."""
+
+    def __init__(self, classes="012", images=60, sites=("Oslo", "Rome"), **report):
+        super().__init__(classes, **report)
+        rows = np.arange(images)
+        self.labels = rows % len(self.classes)
+        self.patients = np.array([f"p{row // 2}" for row in rows])
+        self.sites = np.array(sites)[rows // 2 * 2 * len(sites) // images]
+        self.sexes = np.array(["F", "M"])[rows // 2 % 2]
+        write_csv(Path("t.csv"), [{"image": f"{r}.png", "sex": self.sexes[r]} for r in rows])
+        self.config["data"]["source"] = {
+            "class_path": "fl_lightning.data.ImageTable",
+            "init_args": {"path": str(Path("t.csv").absolute()), "classes": self.classes},
+        }
+
+    def add_model(self, labels, seed, skill=1.5, cohorts=()):
+        """The higher its `skill`, the better. Its probabilities are too modest."""
+        folder = self.add(labels, seed, wrong=[])
+        rng = np.random.default_rng(len(self.plan.runs))
+        self._score(folder, rng, skill, json.loads((folder / "results.json").read_text()))
+        sites = dict.fromkeys(self.sites.tolist())
+        counts = [np.bincount(self.labels[self.sites == s], None, len(self.classes)) for s in sites]
+        write_csv(folder / "partition.csv", partition_table(np.array(counts), [*sites]))
+        for name in cohorts:
+            self.plan.runs[-1].external[name] = asked = {"images": str(Path("t.csv").absolute())}
+            about = {"format_version": 1, "classes": self.classes, "cohort": asked, "asked": asked}
+            self._score(folder / "external" / name, rng, skill / 2, about)
+        self.plan.save()
+        return folder
+
+    def _score(self, folder, rng, skill, results):
+        count = len(self.classes)
+        guesses = self.labels + rng.normal(size=len(self.labels)) / skill
+        probabilities = softmax(-((guesses[:, None] - np.arange(count)) ** 2) / 3)
+        probabilities = probabilities.astype(np.float32)
+        calibration = Calibration(0.4, [0.0] * count, [0.45] * (count - 1))
+        outputs = self.labels, probabilities.argmax(1), probabilities
+        cases = Cases(*outputs, self.classes, True, calibration)
+        sites = dict.fromkeys(self.sites.tolist())
+        by_site = {site: _scores(cases.subset(self.sites == site)) for site in sites}
+        results |= {"test": _scores(cases), "test_by_site": by_site, "ordered": True}
+        results |= {"test_worst_site": worst_site(by_site), "calibration": asdict(calibration)}
+        results["val"] = {name: results["test"][name] for name in (*SCORES, *cases.names())}
+        names = [f"{row}.png" for row in range(len(self.labels))]
+        columns = {"client": self.sites.tolist(), "group": self.patients.tolist()}
+        write_csv(folder / "predictions.csv", prediction_table(cases, names, self.classes, columns))
+        (folder / "results.json").write_text(to_json(results))
+
+
+def _scores(cases):
+    confusion = confusion_matrix(cases.predictions, cases.labels, len(cases.classes))
+    return estimates(cases, [*SCORES, *cases.names()]) | {
+        "per_class_recall": per_class_recall(confusion).tolist(),
+        "confusion_matrix": confusion.tolist(),
+    }

@@ -5,7 +5,7 @@ undefined score is NaN.
 """
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,11 +18,11 @@ from fl_lightning._base.clinical import (
     OF_RANKING,
     Cases,
 )
-from fl_lightning._base.scores import SCORES, auoc_of_many
+from fl_lightning._base.scores import SCORES, auoc_of_many, scores_of_many
 
 LEVEL = 0.95
 RESAMPLES = 1000
-MOST_WEIGHTS_AT_ONCE = 2**21
+MOST_WEIGHTS_AT_ONCE = 2**20
 
 
 def estimates(cases: Cases, names: Sequence[str]) -> dict[str, float]:
@@ -54,11 +54,19 @@ def interval(scores: NDArray) -> tuple[float, float]:
 
 def _weights(patients: NDArray, resamples: int, cells: int) -> Iterator[NDArray]:
     ids, owners = np.unique(patients, return_inverse=True)
-    rng, count = np.random.default_rng(0), len(ids)
+    draws = _draws(len(ids), resamples)
     step = max(1, MOST_WEIGHTS_AT_ONCE // max(len(owners), cells))
     for start in range(0, resamples, step):
-        draws = (rng.integers(count, size=count) for _ in range(min(step, resamples - start)))
-        yield np.array([np.bincount(one, minlength=count) for one in draws], float)[:, owners]
+        yield draws[start : start + step, owners].astype(float)
+
+
+@lru_cache(64)
+def _draws(patients: int, resamples: int) -> NDArray:
+    """How often each patient is in each resample. Every run of a report needs the same."""
+    rng, draws = np.random.default_rng(0), np.empty((resamples, patients), np.uint8)
+    for row in draws:
+        row[:] = np.bincount(rng.integers(patients, size=patients), minlength=patients)
+    return draws
 
 
 class _Weighted:
@@ -75,8 +83,10 @@ class _Weighted:
             return self._at(self._cases.grade_of(name))[kind]
         if name == "auoc" and len(self._weights) > 1:
             return auoc_of_many(self._confusions)
+        if name in SCORES and len(self._weights) > 1:
+            return self._of_confusions[name]
         if name in SCORES:
-            return np.array([*map(SCORES[name], self._confusions)])
+            return np.array([SCORES[name](self._confusions[0])])
         if name in OF_RANKING:
             return _mean_of_defined(np.stack([one[name] for one in self._by_class], 1))
         if name in ("f1", "precision", "mcc"):
@@ -89,8 +99,9 @@ class _Weighted:
         return {"rps": self._rps, "ece": self._ece}[name.removeprefix(CALIBRATED)](probabilities)
 
     def _mean(self, values: NDArray, among: NDArray | bool = True) -> NDArray:
-        weights = self._weights * among
-        return (weights * values).sum(1) / weights.sum(1)
+        among = np.broadcast_to(among, values.shape).astype(float)
+        total, count = (np.einsum("ij,j", self._weights, one) for one in (values * among, among))
+        return total / count
 
     def _sums(self, keys: NDArray, *values: NDArray | float) -> tuple[NDArray, ...]:
         """The distinct keys in rising order, and for each of `values` its weighted sums by key."""
@@ -107,6 +118,10 @@ class _Weighted:
         confusions = np.zeros((len(sums), count**2))
         confusions[:, cells] = sums
         return confusions.reshape(-1, count, count)
+
+    @cached_property
+    def _of_confusions(self) -> dict[str, NDArray]:
+        return scores_of_many(self._confusions)
 
     @cached_property
     def _of_decisions(self) -> dict[str, NDArray]:
@@ -152,13 +167,25 @@ class _Weighted:
     def _ranking(self, scores: NDArray, positive: NDArray) -> dict[str, NDArray]:
         if not np.isfinite(scores).all():
             return dict.fromkeys(OF_RANKING, np.full(len(self._weights), np.nan))
-        _, positives, negatives = self._sums(-scores, positive, ~positive)
-        found, false = positives.cumsum(1), negatives.cumsum(1)
-        precisions = found / np.maximum(found + false, 1)
+        # Both curves change only at the positive images' scores.
+        levels = np.unique(-scores[positive])
+        found_above, found, all_found = self._reaching(levels, -scores, positive)
+        false_above, false, all_false = self._reaching(levels, -scores, ~positive)
+        positives = found - found_above
+        outranked = np.einsum("ij,ij->j", positives, false + false_above) / 2
+        precise = np.einsum("ij,ij->j", positives, found / np.maximum(found + false, 1))
         return {
-            "auroc": (negatives * (found - positives / 2)).sum(1) / (found[:, -1] * false[:, -1]),
-            "average_precision": (positives * precisions).sum(1) / found[:, -1],
+            "auroc": 1 - outranked / (all_found * all_false),
+            "average_precision": precise / all_found,
         }
+
+    def _reaching(self, levels: NDArray, keys: NDArray, among: NDArray) -> list[NDArray]:
+        """The weight of the keys below each level, that up to each level, and that of all."""
+        rows = np.flatnonzero(among)[np.argsort(keys[among])]
+        sums = np.zeros((len(rows) + 1, len(self._weights)))
+        np.cumsum(self._weights.T[rows], 0, out=sums[1:])
+        ends = np.searchsorted(keys[rows], levels), np.searchsorted(keys[rows], levels, "right")
+        return [sums[ends[0]], sums[ends[1]], sums[-1]]
 
     def _rps(self, probabilities: NDArray) -> NDArray:
         reached = self._cases.labels[:, None] >= np.arange(1, probabilities.shape[1])

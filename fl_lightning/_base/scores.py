@@ -108,6 +108,25 @@ def auoc_of_many(confusions: NDArray, steps: int = 64) -> NDArray:
     return 1 + np.trapezoid(above[-1], dx=1 / steps, axis=0)
 
 
+@np.errstate(invalid="ignore", divide="ignore")
+def scores_of_many(confusions: NDArray) -> dict[str, NDArray]:
+    """The other `SCORES`, for a stack of matrices at once."""
+    true, said, distances = confusions.sum(2), confusions.sum(1), _distances(confusions[0])
+    total, present = true.sum(1), (true > 0).sum(1)
+    shares, grades = confusions / np.maximum(true, 1)[..., None], np.arange(len(distances))
+    order = np.sign(grades[:, None] - grades)
+    untied = (total**2 - (true**2).sum(1)) * (total**2 - (said**2).sum(1))
+    by_chance = ((true @ distances**2) * said).sum(1)
+    return {
+        "mae": (confusions * distances).sum((1, 2)) / total,
+        "amae": (shares * distances).sum((1, 2)) / present,
+        "kendall_tau_b": (confusions * (order @ confusions @ order.T)).sum((1, 2)) / untied**0.5,
+        "balanced_accuracy": shares.trace(0, 1, 2) / present,
+        "quadratic_kappa": 1 - (confusions * distances**2).sum((1, 2)) * total / by_chance,
+        "accuracy": confusions.trace(0, 1, 2) / total,
+    }
+
+
 SCORES: dict[str, Callable[[NDArray], float]] = {
     score.__name__: score
     for score in (auoc, mae, amae, kendall_tau_b, balanced_accuracy, quadratic_kappa, accuracy)

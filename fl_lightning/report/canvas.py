@@ -4,15 +4,20 @@ import io
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from rich.cells import cell_len
 
 from fl_lightning.tracking.figures import STYLE
+from fl_lightning.tracking.fonts import choose_fonts, fallbacks_for, has_boxes
 
 REPORT_STYLE = STYLE | {"pdf.fonttype": 42, "axes.spines.top": False, "axes.spines.right": False}
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000")
+MARKERS = "os^Dv"
 DASHES = ("-", "--", "-.", ":")
 MAX_PANELS = 16
 LEGEND_LINE = 0.22
@@ -24,10 +29,15 @@ class Picture:
     caption: str
     png: bytes
     pdf: bytes
+    has_boxes: bool
 
 
 class Canvas:
-    """Margins are fixed, in inches: a layout engine would take most of a report's time."""
+    """Margins are fixed, in inches: a layout engine would take most of a report's time.
+
+    `margin` and `top` are further room on the left and above. `outlined` is any text that is
+    drawn as shapes.
+    """
 
     def __init__(
         self,
@@ -36,17 +46,25 @@ class Canvas:
         panel: tuple[float, float] = (2.5, 1.9),
         gaps: tuple[float, float] = (0.7, 0.95),
         legend: Sequence[str] = (),
+        margin: float = 0,
+        top: float = 0,
     ) -> None:
+        self.outlined = ""
         down = -(-count // across)
-        width = across * (panel[0] + gaps[0]) + 0.25
-        longest = max(map(len, legend), default=1)
-        self._legend_across = max(1, int(width / (0.65 + 0.075 * longest)))
-        top = 0.15 + LEGEND_LINE * -(-len(legend) // self._legend_across)
+        width = across * (panel[0] + gaps[0]) + margin + 0.25
+        longest = max(map(cell_len, legend), default=1)
+        legend_across = max(1, int(width / (0.65 + 0.075 * longest)))
+        self.legend_style: dict[str, Any] = {
+            "loc": "upper center",
+            "ncols": legend_across,
+            "frameon": False,
+        }
+        top += 0.15 + LEGEND_LINE * -(-len(legend) // legend_across)
         height = down * (panel[1] + gaps[1]) + top
         self.figure = Figure(figsize=(width, height))
         self.panels: list[Axes] = []
         for row, column in (divmod(number, across) for number in range(count)):
-            left = gaps[0] + column * (panel[0] + gaps[0])
+            left = margin + gaps[0] + column * (panel[0] + gaps[0])
             bottom = height - top - 0.35 - panel[1] - row * (panel[1] + gaps[1])
             box = left / width, bottom / height, panel[0] / width, panel[1] / height
             self.panels.append(axes := self.figure.add_axes(box))
@@ -56,24 +74,21 @@ class Canvas:
 
     def legend(self, handles: dict) -> None:
         if handles:
-            self.figure.legend(
-                list(handles.values()),
-                list(handles),
-                loc="upper center",
-                ncols=self._legend_across,
-                frameon=False,
-            )
+            self.figure.legend(list(handles.values()), list(handles), **self.legend_style)
 
     def picture(self, name: str, caption: str) -> Picture:
         png, pdf = io.BytesIO(), io.BytesIO()
+        text = choose_fonts(self.figure) + self.outlined
         self.figure.savefig(png, format="png", pil_kwargs={"compress_level": 3})
-        self.figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-        return Picture(name, caption, png.getvalue(), pdf.getvalue())
+        # Many system fonts are not TrueType, and Matplotlib would embed them as if they were.
+        with matplotlib.rc_context({"pdf.fonttype": 3} if fallbacks_for(text) else {}):
+            self.figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+        return Picture(name, caption, png.getvalue(), pdf.getvalue(), has_boxes(text))
 
 
-def set_title(axes: Axes, text: str) -> None:
+def set_title(axes: Axes, text: str, width: int = 40) -> None:
     # Given its height, Matplotlib need not measure the axes to place it.
-    axes.set_title(wrapped(text, 40), fontsize=9, y=1)
+    axes.set_title(wrapped(text, width), fontsize=9, y=1)
 
 
 def wrapped(text: str, width: int) -> str:
@@ -83,6 +98,18 @@ def wrapped(text: str, width: int) -> str:
 def line_style(number: int) -> dict:
     cycle, colour = divmod(number, len(COLOURS))
     return {"color": COLOURS[colour], "linestyle": DASHES[cycle % len(DASHES)]}
+
+
+def print_style(number: int) -> dict[str, Any]:
+    """For a few series, which dashes and markers tell apart even without colour."""
+    dashes = (*DASHES, (0, (6, 1.5, 1, 1.5, 1, 1.5)))
+    return {"color": COLOURS[number], "linestyle": dashes[number], "marker": MARKERS[number]}
+
+
+def shortened(text: str, width: int) -> str:
+    """Names often differ in their ends only."""
+    half = (width - 1) // 2
+    return text if len(text) <= width else f"{text[:half]}…{text[-half:]}"
 
 
 def cut_note(shown: int, total: int) -> str:

@@ -6,10 +6,12 @@ from functools import cache
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import PathCollection
+from matplotlib.font_manager import FontProperties
 from matplotlib.path import Path
 from matplotlib.textpath import TextPath
 from matplotlib.transforms import Affine2D, IdentityTransform
 from numpy.typing import NDArray
+from rich.cells import cell_len
 
 from fl_lightning.report.canvas import (
     MAX_PANELS,
@@ -20,39 +22,45 @@ from fl_lightning.report.canvas import (
     wrapped,
 )
 from fl_lightning.report.layout import Layout, Setting, joined
-from fl_lightning.tracking.figures import name_ticks
+from fl_lightning.tracking.figures import bubble_legend, name_ticks
+from fl_lightning.tracking.fonts import families_for
 
 MAX_GRIDS = 10
+LARGEST_BUBBLE = 0.4
 SMALLEST_LEGIBLE_CELL = 0.17
 
 
 def partition_figure(layout: Layout) -> Iterator[Picture]:
     """Like figure 1 of Corbetta et al. (2025)."""
-    found = {}
+    found, holders = {}, {}
     for block in layout.blocks:
         runs = [run for setting in layout.in_block(block) for run in setting.done.values()]
         if runs and (counts := (run := min(runs, key=lambda run: run.seed)).partition()).size:
-            found[joined(block, f"seed {run.seed}")] = counts, run.results["classes"]
+            title = joined(block, f"seed {run.seed}")
+            found[title], holders[title] = (counts, run.results["classes"]), run.client_names()
     if not found:
         return
     count = min(len(found), MAX_PANELS)
     clients, classes = np.max([counts.shape for counts, _ in found.values()], axis=0)
     width, height = (2.2, 2.0) if clients <= 12 else (6.0, 1.6)
-    longest = max(len(name) for _, names in found.values() for name in names)
-    gaps = 0.45 + 0.07 * min(longest, 10), 0.95
-    canvas = Canvas(count, min(count, 5 if clients <= 12 else 1), (width, height), gaps)
+    longest = max(cell_len(name[:10]) for _, names in found.values() for name in names)
+    slanted = max(cell_len(name[:24]) for names in holders.values() for name in names)
+    gaps = 0.45 + 0.07 * longest, 0.95 + 0.055 * slanted * (slanted > 4)
+    across = min(count, 5 if clients <= 12 else 1)
+    canvas = Canvas(count, across, (width, height), gaps, top=0.3)
     largest = max(counts.max() for counts, _ in found.values())
-    diameter = 72 * max(min(width / clients, height / classes), 0.05)
+    diameter = 72 * min(max(min(width / clients, height / classes), 0.05), LARGEST_BUBBLE)
     for axes, (title, (counts, names)) in zip(canvas.panels, found.items(), strict=False):
         client, label = np.nonzero(counts)
         areas = np.maximum(diameter**2 * counts[client, label] / largest, 0.5)
         axes.scatter(client, label, areas, color="#0072b2", alpha=0.75, linewidths=0)
         axes.set(xlim=(-0.6, len(counts) - 0.4), ylim=(-0.6, len(names) - 0.4))
         axes.set(xlabel="Client", ylabel="Class")
-        name_ticks(axes.xaxis, [str(number) for number in range(len(counts))])
+        name_ticks(axes.xaxis, holders[title])
         name_ticks(axes.yaxis, [name[:10] for name in names])
         set_title(axes, title)
-    caption = f"Images by client and class. The largest bubble stands for {largest:,}."
+    bubble_legend(canvas.figure, largest, diameter, "#0072b2", 0.75, loc="upper center", ncols=3)
+    caption = "Images by client and class. A bubble's area stands for their number."
     yield canvas.picture("partitions", caption + cut_note(count, len(found)))
 
 
@@ -70,7 +78,7 @@ def confusion_figures(layout: Layout) -> Iterator[Picture]:
         step = len(classes) + 1
         mosaic = np.full((step * len(rows) - 1, step * len(columns) - 1), np.nan)
         side = min(max(0.23 * step, 1.5), 2.4, 15 / max(len(rows), len(columns)))
-        room = 0.06 * min(max(map(len, classes)), 10)
+        room = 0.06 * max(cell_len(name[:10]) for name in classes)
         canvas = Canvas(
             1, 1, (side * len(columns), side * len(rows)), (0.5 + room, 0.85 + room), ["", ""]
         )
@@ -84,7 +92,8 @@ def confusion_figures(layout: Layout) -> Iterator[Picture]:
                 axes.text(left + step / 2 - 1, top + step / 2 - 1, "missing", ha="center")
         axes.imshow(mosaic, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="none")
         if side / step > SMALLEST_LEGIBLE_CELL:
-            _annotate(axes, mosaic, [name[:10] for name in classes])
+            _annotate(axes, mosaic, names := [name[:10] for name in classes])
+            canvas.outlined = "".join(names)
         for at, column in enumerate(columns):
             x = (step * at + (step - 1) / 2) / mosaic.shape[1]
             axes.text(
@@ -134,7 +143,8 @@ def _annotate(axes: Axes, mosaic: NDArray, classes: list[str]) -> None:
 @cache
 def _outline(text: str) -> Path:
     """Centred on the origin, in points."""
-    path = TextPath((0, 0), text.replace("$", r"\$").strip() or "-", size=6.5)
+    font = FontProperties(families_for(text))
+    path = TextPath((0, 0), text.replace("$", r"\$").strip() or "-", size=6.5, prop=font)
     return _moved(path, -_right_edge(path) / 2, -2.3)
 
 

@@ -57,7 +57,7 @@ def make_report(options: argparse.Namespace) -> tuple["Report", Path]:
 
 
 def _apply(options: argparse.Namespace, records: Records) -> None:
-    for key in ("metrics", "columns", "rows", "heterogeneity", "tune"):
+    for key in ("metrics", "columns", "rows", "heterogeneity", "tune", "referral", "by"):
         if (value := getattr(options, key)) is not None:
             records.report[key] = value
     if options.baseline:
@@ -101,6 +101,12 @@ def _parser() -> Parser:
     parser.add_argument("--columns", metavar="AXIS", help="The axis across the tables.")
     parser.add_argument("--rows", metavar="AXIS", help="The axis down the tables.")
     parser.add_argument("--heterogeneity", metavar="AXIS", help="The axis along the figures.")
+    parser.add_argument(
+        "--referral", nargs="+", metavar="GRADE", help="The thresholds for figures and sites."
+    )
+    parser.add_argument(
+        "--by", nargs="*", metavar="COLUMN", help="Also score by these columns of the label table."
+    )
     parser.add_argument(
         "--only", nargs="+", action="extend", metavar="AXIS=LABEL", help="Report on these alone."
     )

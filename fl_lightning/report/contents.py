@@ -6,24 +6,34 @@ from typing import Any
 
 from fl_lightning._base.scores import SCORES
 from fl_lightning.report import score_tables
+from fl_lightning.report.added_scores import add_clinical_scores
 from fl_lightning.report.averages import averages_table, axes_of_folds
 from fl_lightning.report.bootstrap import Bootstrap
 from fl_lightning.report.canvas import Picture
+from fl_lightning.report.clinical_choice import ClinicalChoice
+from fl_lightning.report.clinical_tables import ClinicalTables
 from fl_lightning.report.comparisons import comparison_tables, pair_up
 from fl_lightning.report.drawing import draw_all
 from fl_lightning.report.fairness import fairness_warnings
+from fl_lightning.report.findings import Findings, work_of
 from fl_lightning.report.images import changed_images
-from fl_lightning.report.layout import Layout, gather, without
-from fl_lightning.report.metric_choice import chosen_metrics, own_scores
+from fl_lightning.report.layout import Layout, Setting, gather, without
+from fl_lightning.report.metric_choice import chosen_metrics, further_scores
+from fl_lightning.report.one_class import one_class_warnings
 from fl_lightning.report.records import Record, Records
+from fl_lightning.report.subgroups import Subgroups
 from fl_lightning.report.table import Row, Table, plain_metric
 from fl_lightning.report.time_tables import time_tables
 from fl_lightning.report.tuning import tune
+from fl_lightning.report.wording import axis_titles
 from fl_lightning.study.grid import shown
+from fl_lightning.study.plan import EXTERNAL
 from fl_lightning.study.report_settings import ReportSettings
+from fl_lightning.tracking.fonts import NO_FONT
 
 DEFAULT_RESAMPLES = 1000
 MAX_RUNS_RESAMPLED = 400
+MAX_PREDICTIONS_RESAMPLED = 150_000
 
 
 @dataclass(frozen=True)
@@ -37,13 +47,17 @@ class Report:
     headline: list[Table]
     pictures: dict[str, list[Picture]]
     runs: list[dict[str, Any]]
+    axis_titles: dict[str, str]
 
 
 def compile_report(records: Records, resamples: int | None, figures: bool) -> Report:
     folds = axes_of_folds(records)
     roles = ReportSettings.of(records.report, records.axes, folds)
+    for run in records.runs:
+        if run.results:
+            add_clinical_scores(run)
     metrics = chosen_metrics(roles.metrics, records.runs)
-    scored = {split: [*SCORES, *own_scores(records.runs, split)] for split in ("val", "test")}
+    scored = {split: [*SCORES, *further_scores(records.runs, split)] for split in ("val", "test")}
     settings, tuning = gather(records.runs, records.axes), []
     if roles.tune:
         settings, table = tune(settings, roles.tune, metrics[0])
@@ -52,21 +66,21 @@ def compile_report(records: Records, resamples: int | None, figures: bool) -> Re
     pairs = [pair_up(settings, baseline) for baseline in roles.baseline]
     warnings = records.warnings + changed_images(records.runs)
     warnings += fairness_warnings(layout, chain(*pairs))
-    if resamples is None:
-        resamples = DEFAULT_RESAMPLES
-        if sum(len(setting.done) for setting in settings) > MAX_RUNS_RESAMPLED:
-            resamples = 0
-            warnings.append(
-                f"With over {MAX_RUNS_RESAMPLED} runs, the bootstrap is left out for speed: "
-                f"ask for it with --resamples={DEFAULT_RESAMPLES}"
-            )
-    bootstrap = Bootstrap(metrics[0], resamples)
+    reported = [run for setting in settings for run in setting.done.values()]
+    choice = ClinicalChoice.of(reported, metrics, roles.referral)
+    subgroups = Subgroups(reported, roles.by)
+    for_differences, for_scores, left_out = _resamples(resamples, settings, len(roles.by))
+    findings = Findings(settings, choice, subgroups, for_scores)
+    warnings += one_class_warnings(reported) + subgroups.warnings + findings.warnings + left_out
+    clinical = ClinicalTables(layout, findings).chapters()
+    bootstrap = Bootstrap(metrics[0], for_differences)
     differences = [
         comparison_tables(own, baseline, number, bootstrap)
         for number, (baseline, own) in enumerate(zip(roles.baseline, pairs, strict=True), 1)
     ]
     scores = [score_tables.metric_table(layout, metric) for metric in metrics]
     averages = averages_table(layout, folds, metrics)
+    sites = score_tables.site_table(layout, plain_metric(metrics[0]))
     chapters = {
         "Tuning": tuning,
         "Scores": [
@@ -77,13 +91,21 @@ def compile_report(records: Records, resamples: int | None, figures: bool) -> Re
             score_tables.personal_table(layout, plain_metric(metrics[0])),
         ],
         "Differences": [table for tables in differences for table in tables],
-        "Sites": [score_tables.site_table(layout, plain_metric(metrics[0]))],
+        "Clinical scores": clinical["Clinical scores"],
+        "Sites": [sites, *clinical["Sites"]],
+        "Subgroups": clinical["Subgroups"],
+        "External cohorts": clinical["External cohorts"],
         "Classes": [score_tables.recall_table(layout)],
         "Learning": [],
         "Time": time_tables(layout),
         "Missing runs": [_missing_table(records.runs)],
     }
-    headline = [*tuning, scores[0], averages, *chapters["Sites"], *(d[0] for d in differences)]
+    headline = [*tuning, scores[0], averages, sites, *(d[0] for d in differences)]
+    headline += [clinical["Subgroups"][0], clinical["External cohorts"][0]]
+    titles = axis_titles(records.axes)
+    pictures = draw_all(layout.renamed(titles), metrics, findings) if figures and reported else {}
+    warnings += [NO_FONT] * any(one.has_boxes for one in chain(*pictures.values()))
+    cohorts = [*dict.fromkeys(name for run in records.runs for name in run.external)]
     done = sum(bool(run.results) for run in records.runs)
     return Report(
         name=records.name,
@@ -91,9 +113,25 @@ def compile_report(records: Records, resamples: int | None, figures: bool) -> Re
         warnings=warnings,
         tables={title: [t for t in tables if t.sections] for title, tables in chapters.items()},
         headline=[table for table in headline if table.sections],
-        pictures=draw_all(layout, metrics) if figures and done else {},
-        runs=[_run_row(run, records, scored) for run in records.runs],
+        pictures=pictures,
+        runs=[_run_row(run, records, scored, cohorts) for run in records.runs],
+        axis_titles=titles,
     )
+
+
+def _resamples(
+    given: int | None, settings: list[Setting], columns: int
+) -> tuple[int, int, list[str]]:
+    """How many for the differences and for the scores, and a warning if some are left out."""
+    if given is not None:
+        return given, given, []
+    advice = f"left out for speed: ask for them with --resamples={DEFAULT_RESAMPLES}"
+    if sum(len(setting.done) for setting in settings) > MAX_RUNS_RESAMPLED:
+        return 0, 0, [f"With over {MAX_RUNS_RESAMPLED} runs, bootstrap intervals are {advice}"]
+    if work_of(settings, columns) > MAX_PREDICTIONS_RESAMPLED:
+        warning = f"With this many predictions, the scores' intervals are {advice}, or use --only"
+        return DEFAULT_RESAMPLES, 0, [warning]
+    return DEFAULT_RESAMPLES, DEFAULT_RESAMPLES, []
 
 
 def _missing_table(runs: list[Record]) -> Table:
@@ -105,7 +143,9 @@ def _missing_table(runs: list[Record]) -> Table:
     return Table("missing", "Runs that have not finished", ["", "Seeds"], [("", rows)])
 
 
-def _run_row(run: Record, records: Records, scored: dict[str, list[str]]) -> dict[str, Any]:
+def _run_row(
+    run: Record, records: Records, scored: dict[str, list[str]], cohorts: list[str]
+) -> dict[str, Any]:
     results = run.results
     row: dict[str, Any] = {axis: run.labels.get(axis, "") for axis in records.axes}
     row |= {"seed": run.seed, "run/folder": run.folder.name}
@@ -113,4 +153,7 @@ def _run_row(run: Record, records: Records, scored: dict[str, list[str]]) -> dic
     row["run/seconds"] = run.score("seconds") if results else None
     for split, names in scored.items():
         row |= {f"{split}/{name}": results.get(split, {}).get(name) for name in names}
+    for cohort in cohorts:
+        scores = run.external[cohort].results["test"] if cohort in run.external else {}
+        row |= {f"{EXTERNAL}/{cohort}/{name}": scores.get(name) for name in scored["test"]}
     return row

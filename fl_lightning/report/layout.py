@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fl_lightning.report.records import Record
 from fl_lightning.report.table import Stat
@@ -62,7 +62,7 @@ class Layout:
     """Each setting has a block, a row and a column, all of them known by their titles."""
 
     def __init__(self, settings: list[Setting], axes: Axes, roles: ReportSettings) -> None:
-        self.settings, self.roles = settings, roles
+        self.settings, self.axes, self.roles = settings, axes, roles
         others = [axis for axis in axes if axis not in (roles.columns, roles.rows)]
         self.block_axes = [a for a in others if all(a in s.labels for s in settings)]
         # An axis that only some methods have is part of those methods' names.
@@ -79,6 +79,29 @@ class Layout:
         places = (self.at(block, row, column) for column in self.columns for row in self.rows)
         return [setting for setting in places if setting]
 
+    def groups(
+        self, most: int, is_shown: Callable[[Setting], object]
+    ) -> list[tuple[str, list[Setting]]]:
+        """The settings of each block and row, in even groups that are few enough to tell apart."""
+        groups = []
+        for block in self.blocks:
+            for row in self.rows:
+                placed = (self.at(block, row, column) for column in self.columns)
+                settings = [setting for setting in placed if setting and is_shown(setting)]
+                groups += [(joined(block, row), some) for some in in_even_groups(settings, most)]
+        return groups
+
+    def renamed(self, titles: Mapping[str, str]) -> "Layout":
+        """The same layout, with other names for its axes."""
+        settings = [
+            Setting({titles[axis]: label for axis, label in one.labels.items()}, one.runs)
+            for one in self.settings
+        ]
+        named = {key: getattr(self.roles, key) for key in ("columns", "rows", "heterogeneity")}
+        changes: dict[str, Any] = {key: axis and titles[axis] for key, axis in named.items()}
+        axes = {titles[axis]: labels for axis, labels in self.axes.items()}
+        return Layout(settings, axes, replace(self.roles, **changes))
+
     def block_of(self, setting: Setting) -> str:
         return shown(only(setting.labels, self.block_axes))
 
@@ -94,6 +117,11 @@ class Layout:
     ) -> list[str]:
         ordered = in_order(self.settings, {name: axes[name] for name in names if name})
         return list(dict.fromkeys(map(title, ordered)))
+
+
+def in_even_groups(items: list[Item], most: int) -> list[list[Item]]:
+    count = math.ceil(len(items) / most)
+    return [items[n * len(items) // count : (n + 1) * len(items) // count] for n in range(count)]
 
 
 def only(labels: Mapping[str, Item], axes: Iterable[str]) -> dict[str, Item]:

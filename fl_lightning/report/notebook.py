@@ -50,6 +50,8 @@ def report_study(
     columns: str | None = None,
     rows: str | None = None,
     heterogeneity: str | None = None,
+    referral: str | int | Sequence[str | int] | None = None,
+    by: str | Sequence[str] | None = None,
     resamples: int | None = None,
     figures: bool = True,
 ) -> WrittenReport:
@@ -65,6 +67,9 @@ def report_study(
         columns: The axis across the tables.
         rows: The axis down the tables.
         heterogeneity: The axis along the figures.
+        referral: The grade, or grades, that the figures and the tables of sites take as the
+            threshold. By default the middle one.
+        by: Columns of the label table, for whose values every score is given too.
         resamples: For the bootstrap. 0 skips it.
         figures: Whether to draw them.
 
@@ -94,10 +99,12 @@ def report_study(
         columns=columns,
         rows=rows,
         heterogeneity=heterogeneity,
+        referral=_listed(referral),
+        by=_listed(by),
         no_figures=not figures,
     )
     return WrittenReport(*make_report(options))
 
 
-def _listed(names: str | Sequence[str] | None) -> list[str] | None:
-    return None if names is None else [names] if isinstance(names, str) else list(names)
+def _listed(names: Any) -> list[Any] | None:
+    return None if names is None else [names] if isinstance(names, str | int) else list(names)

@@ -13,7 +13,8 @@ from fl_lightning._base.files import atomic_write, writing
 from fl_lightning.errors import require
 from fl_lightning.report import rendering
 from fl_lightning.report.contents import Report
-from fl_lightning.report.table import Stat
+from fl_lightning.report.table import Stat, Table
+from fl_lightning.report.wording import for_print
 from fl_lightning.tracking.tables import csv_text
 
 PAGE = "report.html"
@@ -46,22 +47,24 @@ def as_text(report: Report, headline: bool = False) -> str:
 
 def _contents(report: Report) -> dict[str, str | bytes]:
     runs = [list(report.runs[0]), *(row.values() for row in report.runs)]
+    every = [table for tables in report.tables.values() for table in tables]
+    printed = {table.name: for_print(table, report.axis_titles) for table in every}
     contents: dict[str, str | bytes] = {
-        PAGE: _page(report),
+        PAGE: _page(report, printed),
         "report.txt": as_text(report),
         "runs.csv": csv_text(runs),
     }
-    for table in (table for tables in report.tables.values() for table in tables):
+    for table in every:
         contents[f"tables/{table.name}.csv"] = csv_text(rendering.as_csv_rows(table))
-        contents[f"tables/{table.name}.md"] = rendering.as_markdown(table)
-        contents[f"tables/{table.name}.tex"] = rendering.as_latex(table)
+        contents[f"tables/{table.name}.md"] = rendering.as_markdown(printed[table.name])
+        contents[f"tables/{table.name}.tex"] = rendering.as_latex(printed[table.name])
     for picture in (picture for pictures in report.pictures.values() for picture in pictures):
         contents[f"figures/{picture.name}.png"] = picture.png
         contents[f"figures/{picture.name}.pdf"] = picture.pdf
     return contents
 
 
-def _page(report: Report) -> str:
+def _page(report: Report, printed: dict[str, Table]) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -70,10 +73,13 @@ def _page(report: Report) -> str:
     environment.tests["incomplete"] = lambda cell: isinstance(cell, Stat) and cell.incomplete
     template = files(__package__).joinpath("page.html.jinja").read_text(encoding="utf-8")
     chapters = [
-        (title, tables, report.pictures.get(title, []))
+        (title, [printed[table.name] for table in tables], report.pictures.get(title, []))
         for title, tables in report.tables.items()
         if tables or report.pictures.get(title)
     ]
     return environment.from_string(template).render(
-        report=report, chapters=chapters, version=__version__
+        report=report,
+        opened=[table.name for table in report.headline],
+        chapters=chapters,
+        version=__version__,
     )

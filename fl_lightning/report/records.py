@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import os
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fl_lightning._base.class_names import CIFAR_CLASSES
 from fl_lightning._base.files import read_bytes
 from fl_lightning._base.formats import read_stored
 from fl_lightning._base.scores import WORST_SITE
@@ -22,11 +24,13 @@ from fl_lightning.report.damage import LOG, read_log, sound_results, stage_logs
 from fl_lightning.report.table import plain_metric
 from fl_lightning.study.file import as_text
 from fl_lightning.study.grid import Labels, shown
-from fl_lightning.study.plan import PLAN, Plan
-from fl_lightning.study.status import change_since
+from fl_lightning.study.plan import EXTERNAL, PLAN, Plan
+from fl_lightning.study.status import change_since, unscored_cohorts
+from fl_lightning.tracking.tables import inert
 
 CENTRALISED = "Centralised"
-AT_SITE = "@"
+# No score's name can hold it, although one may end in any name of a class.
+AT_SITE = "\0"
 
 
 @dataclass(eq=False)
@@ -35,6 +39,7 @@ class Record:
 
     Attributes:
         objects: Hashes of what the config cannot say about the model, if the run recorded them.
+        external: For each cohort that it has been scored on, a record of those scores' folder.
     """
 
     folder: Path
@@ -42,6 +47,20 @@ class Record:
     config: Config
     results: dict[str, Any] = field(default_factory=dict)
     objects: dict[str, str] | None = None
+    external: dict[str, "Record"] = field(default_factory=dict)
+
+    @property
+    def has_global_model(self) -> bool:
+        return self.results.get("global_model", True)
+
+    @property
+    def is_ordered(self) -> bool:
+        """The first release did not record it."""
+        return self.results.get("ordered", self.results["classes"] != CIFAR_CLASSES)
+
+    def test_sets(self) -> dict[str, "Record"]:
+        """Its own test set has the empty name."""
+        return {"": self} | self.external
 
     @property
     def title(self) -> str:
@@ -63,7 +82,7 @@ class Record:
         return "+".join(n for n in names if n not in ("FedAvg", "EarlyStopping")) or "FedAvg"
 
     def score(self, metric: str, split: str = "test") -> float:
-        """`metric` may also be `recall/<class>`, `<metric>@<site>` or `seconds`.
+        """`metric` may also be `recall/<class>`, `<metric><AT_SITE><site>` or `seconds`.
 
         `split` may also be `personal/val` or `personal/test`, for the mean over personal models.
         """
@@ -100,6 +119,9 @@ class Record:
         except csv.Error as error:
             raise InputError(f"{file} is damaged: {error}") from error
 
+    def client_names(self) -> list[str]:
+        return [as_written(row[0]) for row in self.table("partition.csv")[1:] if row]
+
     def partition(self) -> NDArray:
         rows = [row[1:] for row in self.table("partition.csv")[1:]]
         try:
@@ -117,6 +139,11 @@ class Records:
     warnings: list[str]
 
 
+def as_written(cell: str) -> str:
+    """Without the quote by which a run's tables keep a spreadsheet from running it."""
+    return cell[1:] if cell.startswith("'") and inert(cell[1:]) == cell else cell
+
+
 def read_records(folders: list[Path]) -> Records:
     if len(folders) == 1 and ((folders[0] / PLAN).exists() or folders[0].is_file()):
         return _planned(Plan.load(folders[0]))
@@ -129,6 +156,9 @@ def read_records(folders: list[Path]) -> Records:
             runs.append(Record(folder, {}, stored["config"], results, stored.get("objects")))
         except InputError as error:
             warnings.append(f"Left out: {error}")
+            continue
+        cohorts = sorted(file.parent.name for file in folder.glob(f"{EXTERNAL}/*/results.json"))
+        warnings += _read_cohorts(runs[-1], cohorts if results else [])
     require(runs, " ".join([f"there are no runs in {', '.join(map(str, folders))}.", *warnings]))
     _infer_labels(runs)
     axes: dict[str, dict[str, None]] = {}
@@ -150,6 +180,7 @@ def drop_repeats(records: Records) -> None:
 def _planned(plan: Plan) -> Records:
     runs, warnings = [], []
     stale: dict[str, int] = {}
+    unscored: Counter[str] = Counter()
     for planned in plan.runs:
         folder = plan.folder_of(planned)
         runs.append(run := Record(folder, planned.labels, planned.config))
@@ -160,6 +191,8 @@ def _planned(plan: Plan) -> Records:
                 run.objects = stored.get("objects")
                 if change := change_since(stored, planned):
                     stale[change] = stale.get(change, 0) + 1
+                unscored.update(lacking := unscored_cohorts(planned, folder))
+                warnings += _read_cohorts(run, [n for n in planned.external if n not in lacking])
         except InputError as error:
             run.results = {}
             warnings.append(f"Counted as missing: {error}")
@@ -167,7 +200,26 @@ def _planned(plan: Plan) -> Records:
         warnings.append(
             f"{count} finished {'run is' if count == 1 else 'runs are'} stale: {change}"
         )
+    warnings += [
+        f"The cohort {name}, as it is now, has not been scored for {count} of the finished runs: "
+        "sweep the study again"
+        for name, count in unscored.items()
+    ]
     return Records(plan.name, plan.axes, plan.report, runs, warnings)
+
+
+def _read_cohorts(run: Record, names: list[str]) -> list[str]:
+    """Returns a warning for each whose results are damaged."""
+    warnings = []
+    for name in names:
+        file = run.folder / EXTERNAL / name / "results.json"
+        try:
+            results = read_stored(file) | {"global_model": run.has_global_model}
+            require({"classes", "test", "cohort"} <= results.keys(), f"{file} is damaged")
+            run.external[name] = Record(file.parent, run.labels, run.config, results)
+        except InputError as error:
+            warnings.append(f"Left out: {error}")
+    return warnings
 
 
 def _run_folders(top: Path) -> Iterator[Path]:

@@ -3,8 +3,10 @@
 import math
 import re
 import unicodedata
+from collections.abc import Sequence
+from itertools import chain
 
-from fl_lightning.report.table import Cell, Stat, Table
+from fl_lightning.report.table import Cell, Estimate, Stat, Table
 from fl_lightning.tracking.tables import aligned
 
 
@@ -26,10 +28,12 @@ LATEX = {
     "*": "{*}",
     "±": r"$\pm$",
     "×": r"$\times$",
+    "≥": r"$\geq$",
     "↑": r"$\uparrow$",
     "↓": r"$\downarrow$",
     **{letter: f"$\\{_greek(letter)}$" for letter in "αβγδεηθκλμρστ"},
 }
+_TO_LATEX = str.maketrans(LATEX)
 MARKDOWN = re.compile(r"[\\`*_{}\[\]<>#!|&$~^@]")
 
 
@@ -44,15 +48,15 @@ def as_terminal_text(table: Table) -> str:
 
 def as_csv_rows(table: Table) -> list[list[object]]:
     """Each mean, deviation and count gets a column of its own, in full precision."""
-    columns = range(len(table.header))
-    split = [any(isinstance(row[at], Stat) for row in table.rows) for at in columns]
+    split = [*map(_part_names, zip(table.header, *table.rows, strict=True))]
     header: list[object] = ["section"]
-    for title, is_split in zip(table.header, split, strict=True):
-        header += [f"{title} {part}" for part in ("mean", "std", "n")] if is_split else [title]
+    for title, names in zip(table.header, split, strict=True):
+        header += [f"{title} {name}" for name in names] or [title]
     lines = [header]
     for heading, rows in table.sections:
         for row in rows:
-            lines.append([heading, *(p for at in columns for p in _parts(row[at], split[at]))])
+            parts = (_parts(cell, len(names)) for cell, names in zip(row, split, strict=True))
+            lines.append([heading, *chain(*parts)])
     return lines
 
 
@@ -99,15 +103,23 @@ def is_best(cell: Cell) -> bool:
     return isinstance(cell, Stat) and cell.best
 
 
-def _parts(cell: Cell, split: bool) -> list[object]:
+def _part_names(column: Sequence[Cell]) -> list[str]:
+    kinds = set(map(type, column))
+    names = ["mean", "std", "n"] * bool(kinds & {Stat, Estimate})
+    return names + ["low", "high"] * (Estimate in kinds)
+
+
+def _parts(cell: Cell, count: int) -> list[object]:
     if isinstance(cell, str):
-        return [cell, "", ""] if split else [cell]
-    mean, std = ("" if math.isnan(value) else value for value in (cell.mean, cell.std))
-    return [mean, std, cell.count if cell.count or cell.planned else ""]
+        return [cell, *[""] * (count - 1)]
+    ends = (cell.low, cell.high) if isinstance(cell, Estimate) else ()
+    mean, std, *rest = ("" if math.isnan(one) else one for one in (cell.mean, cell.std, *ends))
+    return [mean, std, cell.count if cell.count or cell.planned else "", *rest]
 
 
 def _one_line(cell: Cell) -> str:
-    return "".join(c if c.isprintable() else " " for c in str(cell))
+    text = str(cell)
+    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
 
 
 def _markdown(cell: Cell) -> str:
@@ -115,4 +127,4 @@ def _markdown(cell: Cell) -> str:
 
 
 def _latex(cell: Cell) -> str:
-    return "".join(LATEX.get(character, character) for character in _one_line(cell))
+    return _one_line(cell).translate(_TO_LATEX)

@@ -21,6 +21,7 @@ from fl_lightning.report.layout import Layout, Setting, joined, only
 from fl_lightning.report.records import Record
 from fl_lightning.report.score_tables import with_direction
 from fl_lightning.report.table import file_name_of
+from fl_lightning.report.wording import capitalised
 from fl_lightning.study.grid import shown
 
 COSTS = {"rounds": "Round", "seconds": "Seconds", "bytes": "Megabytes sent, both ways"}
@@ -75,7 +76,7 @@ def heterogeneity_figure(layout: Layout, metric: str) -> Iterator[Picture]:
                 axes.axhline(pooled.stat(metric).mean, **dotted)
         slant: Any = {"rotation": 25, "ha": "right"} if slanted else {}
         axes.set_xticks(range(len(levels)), [wrapped(level, 14) for level in levels], **slant)
-        axes.set(xlim=(-0.4, len(levels) - 0.6), xlabel=axis)
+        axes.set(xlim=(-0.4, len(levels) - 0.6), xlabel=capitalised(axis))
         set_title(axes, joined(column, context))
     for axes in canvas.panels[::ACROSS]:
         axes.set_ylabel(f"Test {with_direction(metric)}")

@@ -8,7 +8,9 @@ from typing import Self
 
 import numpy as np
 
-from fl_lightning._base.scores import LOWER_IS_BETTER, WORST_SITE
+from fl_lightning._base.clinical import AT_LEAST, is_at_threshold
+from fl_lightning._base.hashing import text_hash
+from fl_lightning._base.scores import WORST_SITE, is_higher_better
 
 METRIC_TITLES = {
     "auoc": "A_UOC",
@@ -18,6 +20,22 @@ METRIC_TITLES = {
     "balanced_accuracy": "Balanced accuracy",
     "quadratic_kappa": "Quadratic κ",
     "accuracy": "Accuracy",
+    "accuracy_within_one": "Accuracy within one grade",
+    "auroc": "AUROC",
+    "average_precision": "Average precision",
+    "f1": "F1",
+    "precision": "Precision",
+    "mcc": "MCC",
+    "rps": "RPS",
+    "ece": "ECE",
+    "calibrated_rps": "Calibrated RPS",
+    "calibrated_ece": "Calibrated ECE",
+}
+REFERRAL_TITLES = {
+    "sensitivity": "Sensitivity",
+    "specificity": "Specificity",
+    "ppv": "PPV",
+    "npv": "NPV",
 }
 
 
@@ -40,19 +58,29 @@ def plain_metric(metric: str) -> str:
 
 def title_of(metric: str) -> str:
     name = plain_metric(metric)
-    return "Worst site's " * (name != metric) + METRIC_TITLES.get(name, name)
+    if isinstance(name, OwnMetric):
+        title = str(name)
+    elif is_at_threshold(name):
+        kind, _, grade = name.partition(AT_LEAST)
+        title = f"{(METRIC_TITLES | REFERRAL_TITLES)[kind]} (≥ {grade})"
+    else:
+        title = METRIC_TITLES.get(name, name)
+    return "Worst site's " * (name != metric) + title
 
 
 def lower_is_better(metric: str) -> bool | None:
     """None if nothing says."""
-    if isinstance(metric, OwnMetric):
-        return None if metric.higher_is_better is None else not metric.higher_is_better
-    return plain_metric(metric) in LOWER_IS_BETTER
+    name = plain_metric(metric)
+    higher = name.higher_is_better if isinstance(name, OwnMetric) else is_higher_better(name)
+    return None if higher is None else not higher
 
 
 def file_name_of(metric: str) -> str:
-    """A user's metric may be named like another table."""
-    return "metric-" + re.sub(r"[^\w-]", "_", metric) if isinstance(metric, OwnMetric) else metric
+    """A user's metric may be named like another table, and two grades may differ in a sign."""
+    name = re.sub(r"[^\w-]", "_", metric)
+    if isinstance(metric, OwnMetric):
+        return f"metric-{name}"
+    return name if name == metric else f"{name}-{text_hash(metric)[:6]}"
 
 
 @dataclass
@@ -83,12 +111,28 @@ class Stat:
     def incomplete(self) -> bool:
         return self.count < self.planned
 
+    @property
+    def spread(self) -> str:
+        return "" if math.isnan(self.std) else f" ± {self.std:.{self.digits}f}"
+
     def __str__(self) -> str:
         if math.isnan(self.mean):
-            return "undefined" if self.finished else "missing"
-        spread = "" if math.isnan(self.std) else f" ± {self.std:.{self.digits}f}"
+            return "n/a" if self.finished else "missing"
         share = f" ({self.count}/{self.planned})" if self.incomplete else ""
-        return f"{self.mean:.{self.digits}f}{spread}{share}"
+        return f"{self.mean:.{self.digits}f}{self.spread}{share}"
+
+
+@dataclass
+class Estimate(Stat):
+    """A mean that is shown with its bootstrap interval."""
+
+    low: float = math.nan
+    high: float = math.nan
+
+    @property
+    def spread(self) -> str:
+        ends = f"{self.low:.{self.digits}f}, {self.high:.{self.digits}f}"
+        return "" if math.isnan(self.low) else f" [{ends}]"
 
 
 Cell = Stat | str
@@ -107,8 +151,13 @@ class Table:
 
     def __post_init__(self) -> None:
         self.sections = [(heading, rows) for heading, rows in self.sections if rows]
-        if any(isinstance(c, Stat) and c.incomplete for row in self.rows for c in row):
-            self.notes.append("(1/3) means one of three runs: the rest are missing or undefined.")
+        stats = (cell for row in self.rows for cell in row if isinstance(cell, Stat))
+        if partial := next((one for one in stats if one.count and one.incomplete), None):
+            count, planned = partial.count, partial.planned
+            self.notes.append(
+                f"({count}/{planned}) marks a mean of {count} out of {planned} values: the rest "
+                "are missing or undefined."
+            )
 
     @property
     def rows(self) -> list[Row]:

@@ -55,7 +55,9 @@ def time_tables(layout: Layout) -> list[Table]:
                 (read_times(s.done[seed]) if seed in s.done else Times({}, [])) if s else None
                 for s in settings
             ]
-            epoch_rows += _epoch_rows(row, times)
+            runs = [s.done[seed] for s in settings if s and seed in s.done]
+            names = max((run.client_names() for run in runs), key=len, default=[])
+            epoch_rows += _epoch_rows(row, times, names)
             aggregation_rows.append([row, *(Stat.of(t.aggregation, 4) if t else "" for t in times)])
     header = [layout.roles.rows or "", *layout.columns]
     epoch_note = "Mean ± standard deviation over clients, and for each client over rounds."
@@ -73,7 +75,7 @@ def time_tables(layout: Layout) -> list[Table]:
     ]
 
 
-def _epoch_rows(label: str, times: list[Times | None]) -> list[Row]:
+def _epoch_rows(label: str, times: list[Times | None], names: list[str]) -> list[Row]:
     means = [[float(np.mean(own)) for own in t.epochs.values()] if t else None for t in times]
     rows: list[Row] = [
         [label or "All clients", *("" if m is None else Stat.of(m, 3) for m in means)]
@@ -81,5 +83,7 @@ def _epoch_rows(label: str, times: list[Times | None]) -> list[Row]:
     clients = sorted({client for t in times if t for client in t.epochs})
     for client in clients if len(clients) <= MAX_CLIENTS_SHOWN else []:
         own = [t.epochs.get(client) if t and len(t.epochs) > 1 else None for t in times]
-        rows.append([f"  client {client}", *(Stat.of(s, 3) if s else "" for s in own)])
+        name = names[client] if client < len(names) else str(client)
+        title = f"client {name}" if name.isdecimal() else name
+        rows.append([f"  {title}", *(Stat.of(s, 3) if s else "" for s in own)])
     return rows

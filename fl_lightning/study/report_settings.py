@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
+from fl_lightning._base.clinical import AT_LEAST, OF_RANKING, OF_REFERRAL, OVERALL, is_clinical
 from fl_lightning._base.scores import SCORES, WORST_SITE, is_part_of
 from fl_lightning.errors import listing, require, suggestion
 from fl_lightning.experiment.settings import Config
@@ -22,6 +23,9 @@ class ReportSettings:
         metrics: The first is the one that is tuned and compared. Empty for the runs' usual ones.
         baseline: Each entry is the labels that turn a setting into the one it is compared with.
         tune: The axes of which only the best value on validation is reported.
+        referral: The grades that the figures and the tables of sites take as thresholds. Empty for
+            the middle one.
+        by: The columns of the label table whose values make subgroups.
     """
 
     columns: str | None
@@ -30,6 +34,8 @@ class ReportSettings:
     metrics: list[str]
     baseline: list[Labels]
     tune: list[str]
+    referral: list[str]
+    by: list[str]
 
     @classmethod
     def of(cls, given: Mapping[str, Any], axes: Axes, test_axes: Sequence[str] = ()) -> Self:
@@ -46,22 +52,26 @@ class ReportSettings:
         default = [{columns: _usual_baseline(axes[columns])}] if columns else []
         baselines = as_list(given.get("baseline", default) or None)
         baseline = [_baseline(entry, shown) for entry in baselines]
-        return cls(**roles, metrics=metrics, baseline=baseline, tune=tune)
+        referral, by = (_names(given.get(key), key) for key in ("referral", "by"))
+        return cls(**roles, metrics=metrics, baseline=baseline, tune=tune, referral=referral, by=by)
 
 
 def require_scores(
     metrics: Iterable[str], configs: list[Config], found: Sequence[str] = ()
 ) -> None:
-    """`found` are the user's scores in finished runs. Without any, the configs must tell."""
+    """`found` are the further scores of finished runs. Without any, the configs must tell."""
     known, declared = [*SCORES, *found], declared_metrics(configs)
-    # What a module's own steps log shows only once it has run.
-    is_open = not found and any("class_path" in one["model"] for one in configs)
+    # What a module's own steps log shows only once it has run, and so do the grades.
+    is_open = all(map(is_clinical, found)) and any("class_path" in one["model"] for one in configs)
+    if not found:
+        known += [*OVERALL, *(f"{kind}{AT_LEAST}GRADE" for kind in OF_RANKING + OF_REFERRAL)]
     awaited = [one for one in declared if not any(is_part_of(key, [one]) for key in found)]
     for metric in metrics:
         name = metric.removeprefix(WORST_SITE)
+        is_expected = is_clinical(name) and not found
         require(
-            name in known or is_part_of(name, awaited) or is_open,
-            f"report.metrics: {metric} is not one of {listing([*known, *awaited], 20)}, "
+            name in known or is_part_of(name, awaited) or is_open or is_expected,
+            f"report.metrics: {metric} is not one of {listing([*awaited, *known], 50)}, "
             f"with or without {WORST_SITE} in front",
         )
 
@@ -100,6 +110,16 @@ def _baseline(entry: Any, axes: Axes) -> Labels:
     )
     rule = {axis: [as_text(label)] for axis, label in entry.items()}
     return {axis: label for axis, (label,) in known_labels(rule, axes, "report.baseline").items()}
+
+
+def _names(value: Any, key: str) -> list[str]:
+    """Unlike elsewhere, 0 is a name here: that of a grade."""
+    names = as_list(value)
+    require(
+        all(name not in ("", None) and not isinstance(name, dict | list) for name in names),
+        f"report.{key} must be a name or a list of names, not {value}",
+    )
+    return [*dict.fromkeys(map(as_text, names))]
 
 
 def _texts(value: Any) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -9,10 +10,14 @@ import matplotlib
 import numpy as np
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
+from rich.cells import cell_len
 
+from fl_lightning._base.console import say
 from fl_lightning._base.files import atomic_write
+from fl_lightning.tracking.fonts import NO_FONT, choose_fonts, has_boxes, without_glyph_warnings
 from fl_lightning.tracking.history import Row
 
 # Users' class names may hold dollar signs, which must not start a formula.
@@ -49,6 +54,8 @@ def plot_partition(
         if len(clients) <= MAX_ANNOTATED and len(classes) <= MAX_ANNOTATED:
             for x, y, count in zip(client, label, held, strict=True):
                 axes.text(float(x), float(y), str(count), ha="center", va="center", fontsize=7)
+        else:
+            bubble_legend(figure, held.max(), diameter, "#7fb2d9", 1, loc="outside right upper")
         axes.set(xlim=(-0.6, len(clients) - 0.4), ylim=(-0.6, len(classes) - 0.4))
         axes.set(xlabel="Client", ylabel="Class", title=f"Images held (largest: {held.max():,})")
         name_ticks(axes.xaxis, clients)
@@ -93,9 +100,11 @@ def plot_confusion(target: Path, confusion: NDArray, classes: Sequence[str]) -> 
 
 @contextmanager
 def saved_figure(target: Path | BinaryIO, width: float, height: float) -> Iterator[Figure]:
-    with matplotlib.rc_context(STYLE):
+    with matplotlib.rc_context(STYLE), without_glyph_warnings():
         figure = Figure(figsize=(width, height), layout="constrained")
         yield figure
+        if has_boxes(choose_fonts(figure)):
+            _say_once(NO_FONT)
         if isinstance(target, Path):
             with atomic_write(target) as file:
                 figure.savefig(file, format="png")
@@ -103,9 +112,30 @@ def saved_figure(target: Path | BinaryIO, width: float, height: float) -> Iterat
             figure.savefig(target, format="png")
 
 
+@cache
+def _say_once(text: str) -> None:
+    say(text)
+
+
+def bubble_legend(
+    figure: Figure, largest: int, diameter: float, colour: str, alpha: float, **place: Any
+) -> None:
+    """`diameter` is that of the `largest` count's bubble, in points."""
+    counts = sorted({max(round(largest / part), 1) for part in (16, 4, 1)})
+    style: dict[str, Any] = {"color": colour, "alpha": alpha, "marker": "o", "linestyle": ""}
+    bubbles = [
+        Line2D([], [], markersize=diameter * (count / largest) ** 0.5, markeredgewidth=0, **style)
+        for count in counts
+    ]
+    room = max(diameter / STYLE["font.size"], 1)
+    sizes = {"handlelength": room, "handletextpad": 0.3, "columnspacing": 0.6}
+    sizes |= {"labelspacing": room / 2, "borderpad": room / 3}
+    figure.legend(bubbles, [f"{count:,}" for count in counts], frameon=False, **sizes, **place)
+
+
 def name_ticks(axis: Axis, names: Sequence[str]) -> None:
     positions = range(0, len(names), -(-len(names) // MAX_TICKS))
     shown = [names[at] if len(names[at]) <= 24 else names[at][:23] + "…" for at in positions]
-    slanted = axis.axes.xaxis is axis and max(map(len, shown)) > 4
+    slanted = axis.axes.xaxis is axis and max(map(cell_len, shown)) > 4
     style: dict[str, Any] = {"rotation": 45, "ha": "right"} if slanted else {}
     axis.set_ticks(positions, shown, **style)

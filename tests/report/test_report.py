@@ -204,7 +204,7 @@ def test_damage_and_undefined_scores_spoil_nothing_else(capsys):
     report("--no_figures")
     output = capsys.readouterr().out
     assert "results.json is damaged" in output
-    assert re.search(r"missing +undefined +0\.9", output)
+    assert re.search(r"missing +n/a +0\.9", output)
 
 
 def test_files_that_are_not_the_reports_are_never_replaced():
