@@ -57,7 +57,7 @@ def _weights(patients: NDArray, resamples: int, cells: int) -> Iterator[NDArray]
     draws = _draws(len(ids), resamples)
     step = max(1, MOST_WEIGHTS_AT_ONCE // max(len(owners), cells))
     for start in range(0, resamples, step):
-        yield draws[start : start + step, owners].astype(float)
+        yield draws[start : start + step].take(owners, 1).astype(float)
 
 
 @lru_cache(64)
@@ -114,10 +114,9 @@ class _Weighted:
     @cached_property
     def _confusions(self) -> NDArray:
         count = len(self._cases.classes)
-        cells, sums = self._sums(self._cases.labels * count + self._cases.predictions, 1.0)
-        confusions = np.zeros((len(sums), count**2))
-        confusions[:, cells] = sums
-        return confusions.reshape(-1, count, count)
+        cells = self._cases.labels * count + self._cases.predictions
+        confusions = [np.bincount(cells, weights, count**2) for weights in self._weights]
+        return np.reshape(confusions, (-1, count, count))
 
     @cached_property
     def _of_confusions(self) -> dict[str, NDArray]:

@@ -23,7 +23,8 @@ def add_clinical_scores(run: Record) -> None:
     for name in names if by_site else ():
         values = {site: own[name] for site, own in by_site.items() if own[name] is not None}
         worst = (min if is_higher_better(name) else max)(values, key=values.__getitem__, default="")
-        results["test_worst_site"][name] = {"site": worst or None, "value": values.get(worst)}
+        found = {"site": worst or None, "value": values.get(worst)}
+        results.setdefault("test_worst_site", {})[name] = found
 
 
 def _scores(predicted: Predicted | None, names: list[str]) -> dict[str, Any]:

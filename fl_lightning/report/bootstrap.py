@@ -40,7 +40,7 @@ class Bootstrap:
         return self._runs[run]
 
     def _resample(self, run: Record) -> Resampled | None:
-        if not (predicted := predictions_if_sound(run)):
+        if self.metric not in run.results["test"] or not (predicted := predictions_if_sound(run)):
             return None
         names = predicted.reproduced([self.metric], run.results["test"])
         if not (draws := predicted.resampled(names, self.resamples)):

@@ -143,7 +143,7 @@ def _annotate(axes: Axes, mosaic: NDArray, classes: list[str]) -> None:
 @cache
 def _outline(text: str) -> Path:
     """Centred on the origin, in points."""
-    font = FontProperties(families_for(text))
+    font = FontProperties(family=families_for(text))
     path = TextPath((0, 0), text.replace("$", r"\$").strip() or "-", size=6.5, prop=font)
     return _moved(path, -_right_edge(path) / 2, -2.3)
 

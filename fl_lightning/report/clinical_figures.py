@@ -1,5 +1,6 @@
 """ROC curves and reliability diagrams."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -39,10 +40,11 @@ def roc_figures(layout: Layout, findings: Findings, part: Part, ending: str) -> 
         curves = {setting: _mean_roc(own, grade) for setting, own in cases.items()}
         if not any(map(len, curves.values())):
             continue
+        what = f"grade ≥ {grade}" if findings.choice.referral else f"the class {grade}"
         side = 2.6 if len(panels) > 1 else 3.4
         canvas = Canvas(len(panels), min(len(panels), ACROSS), (side, side))
         for axes, (title, settings) in zip(canvas.panels, panels, strict=True):
-            _square(axes, title, "1 - specificity", "Sensitivity")
+            _square(axes, title, "1 - specificity", f"Sensitivity for {shortened(what, 30)}")
             handles, labels = [], []
             for at, setting in enumerate(settings):
                 if len(curve := curves[setting]) and (found := findings.of(setting, part)):
@@ -57,7 +59,6 @@ def roc_figures(layout: Layout, findings: Findings, part: Part, ending: str) -> 
                     area = area if findings.choice.referral else _mean(found, "auroc")
                     labels.append(f"{shortened(layout.column_of(setting), 24)} ({area:.3f})")
             axes.legend(handles, labels, loc="lower right", fontsize=7.5, frameon=False)
-        what = f"grade ≥ {grade}" if findings.choice.referral else f"the class {grade}"
         caption = (
             f"{part.title}: ROC curves for {what}, averaged over seeds, with their areas. A marker "
             "is the operating point that was chosen on validation, if the runs have one."
@@ -74,7 +75,7 @@ def reliability_figures(
     if not cases:
         return
     side = 2.0 if len(cases) > 1 else 3.4
-    canvas = Canvas(len(cases), min(len(cases), 4), (side, side))
+    canvas = Canvas(len(cases), math.ceil(math.sqrt(len(cases))), (side, side), (0.8, 0.95))
     for axes, (setting, own) in zip(canvas.panels, cases.items(), strict=True):
         names = layout.column_of(setting), layout.row_of(setting), layout.block_of(setting)
         _square(axes, joined(*names), "Confidence", "Share that is right")
@@ -86,7 +87,7 @@ def reliability_figures(
         _reliability(axes, before, f"Before (ECE {error[0]:.3f})", COLOURS[5], is_open=True)
         if len(after) == len(before):
             _reliability(axes, after, f"After (ECE {error[1]:.3f})", COLOURS[0], is_open=False)
-        axes.legend(loc="lower right", fontsize=7.5, frameon=False, borderaxespad=0)
+        axes.legend(fontsize=7.5, frameon=False, borderaxespad=0, handletextpad=0)
     caption = (
         f"{part.title}: how often the most probable class is right, in {CALIBRATION_BINS} bins of "
         "its probability, before and after calibration. Seeds are pooled, and a larger marker has "

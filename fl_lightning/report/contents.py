@@ -32,6 +32,7 @@ from fl_lightning.study.report_settings import ReportSettings
 from fl_lightning.tracking.fonts import NO_FONT
 
 DEFAULT_RESAMPLES = 1000
+MAX_BRIEF_ROWS = 40
 MAX_RUNS_RESAMPLED = 400
 MAX_PREDICTIONS_RESAMPLED = 150_000
 
@@ -92,7 +93,7 @@ def compile_report(records: Records, resamples: int | None, figures: bool) -> Re
         ],
         "Differences": [table for tables in differences for table in tables],
         "Clinical scores": clinical["Clinical scores"],
-        "Sites": [sites, *clinical["Sites"]],
+        "Sites": [*clinical["Sites"], sites],
         "Subgroups": clinical["Subgroups"],
         "External cohorts": clinical["External cohorts"],
         "Classes": [score_tables.recall_table(layout)],
@@ -101,7 +102,8 @@ def compile_report(records: Records, resamples: int | None, figures: bool) -> Re
         "Missing runs": [_missing_table(records.runs)],
     }
     headline = [*tuning, scores[0], averages, sites, *(d[0] for d in differences)]
-    headline += [clinical["Subgroups"][0], clinical["External cohorts"][0]]
+    briefs = (clinical[chapter][0] for chapter in ("Sites", "Subgroups", "External cohorts"))
+    headline += [table for table in briefs if len(table.rows) <= MAX_BRIEF_ROWS]
     titles = axis_titles(records.axes)
     pictures = draw_all(layout.renamed(titles), metrics, findings) if figures and reported else {}
     warnings += [NO_FONT] * any(one.has_boxes for one in chain(*pictures.values()))

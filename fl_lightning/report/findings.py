@@ -78,13 +78,14 @@ class Findings:
         self, settings: list[Setting], choice: ClinicalChoice, subgroups: Subgroups, resamples: int
     ) -> None:
         self.choice, self.resamples, self._subgroups = choice, resamples, subgroups
+        self._computes = bool(resamples or subgroups.columns)
         jobs = [partial(self._of_setting, setting) for setting in settings]
         is_long = work_of(settings, len(subgroups.columns)) > WORTH_A_FORK
         done = side_by_side(jobs) if is_long else [job() for job in jobs]
         self._found = {s.runs[0]: found for s, (found, _) in zip(settings, done, strict=True)}
         faults = [fault for _, own in done for fault in own]
         self.warnings = [
-            "Where predictions cannot be read, there are no intervals, subgroups or curves: "
+            "Some runs have no intervals, subgroups, ROC curves or reliability diagrams: "
             + listing(faults, 3, "; ")
         ] * bool(faults)
         runs = (run for setting in settings for run in setting.done.values())
@@ -120,8 +121,10 @@ class Findings:
         for run in setting.done.values():
             for cohort, tested in run.test_sets().items():
                 predicted = None
+                # If nothing is computed from them, one seed's tell the numbers of patients.
+                is_read = self._computes or Part(cohort) not in by_part
                 try:
-                    predicted = read_predictions(tested)
+                    predicted = read_predictions(tested) if is_read else None
                 except InputError as error:
                     faults.append(str(error))
                 for part, own in self._parts_of(cohort, tested, predicted):
@@ -132,21 +135,22 @@ class Findings:
         self, cohort: str, tested: Record, predicted: Predicted | None
     ) -> Iterator[tuple[Part, _OfRun]]:
         classes, stored = tested.results["classes"], tested.results["test"]
-        is_needed = self.resamples or self._subgroups.columns
         everything = self.choice.of_whole_sets()
-        whole = predicted.reproduced(everything, stored) if predicted and is_needed else []
+        whole = predicted.reproduced(everything, stored) if predicted and self._computes else []
         names = [name for name in self.choice.of_parts() if name in whole]
-        yield Part(cohort), _OfRun(_by_class(stored, classes, predicted), stored, predicted, whole)
+        yield Part(cohort), _OfRun(_by_class(tested), stored, predicted, whole)
         for site, scores in _sites(tested).items():
             there = predicted and predicted.at(site)
-            counts = _by_class(scores, classes, there)
-            yield Part(cohort, site), _OfRun(counts, scores, there, names)
+            yield Part(cohort, site), _OfRun(_by_class(tested, site), scores, there, names)
         if not predicted:
             return
         for column, cells in self._subgroups.values(tested, predicted.first.images).items():
             for value in np.unique(cells).tolist():
                 some = predicted.subset(cells == value)
-                own = _OfRun(_by_class({}, classes, some), some.estimates(names), some, names)
+                counts = np.bincount(some.first.cases.labels, minlength=len(classes)).tolist()
+                own = _OfRun(
+                    dict(zip(classes, counts, strict=True)), some.estimates(names), some, names
+                )
                 yield Part(cohort, "", column, value), own
 
     def _finding(self, setting: Setting, part: Part, runs: list[_OfRun]) -> Finding:
@@ -193,13 +197,14 @@ def _sites(tested: Record) -> dict[str, dict[str, Any]]:
     return {} if is_all or len(by_site) > MAX_SITES else by_site
 
 
-def _by_class(
-    scores: Mapping[str, Any], classes: list[str], predicted: Predicted | None
-) -> dict[str, int]:
-    if predicted:
-        counts = np.bincount(predicted.first.cases.labels, minlength=len(classes))
-    else:
-        counts = np.sum(scores["confusion_matrix"], 1)
-        # The matrix of several models has each image once for each.
-        counts = counts * scores.get("images", counts.sum()) // counts.sum()
-    return dict(zip(classes, counts.tolist(), strict=True))
+def _by_class(tested: Record, site: str = "") -> dict[str, int]:
+    """Without a global model, a matrix has each image once for each model that was scored on it."""
+    results = tested.results
+    scores = results["test_by_site"][site] if site else results["test"]
+    counts, models = np.sum(scores["confusion_matrix"], 1), 1
+    if "images" in scores:
+        models = counts.sum() // scores["images"]
+    elif not tested.has_global_model:
+        clients = results["personal"]["clients"].values()
+        models = sum(not site or site in own.get("test_by_site", ()) for own in clients)
+    return dict(zip(results["classes"], (counts // models).tolist(), strict=True))

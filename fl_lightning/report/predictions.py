@@ -67,7 +67,7 @@ class Predicted:
     def identity(self) -> str:
         """Runs that share it are scored on the same resamples."""
         columns = self.first.images, self.first.cases.labels, self.first.patients
-        return hashlib.sha256(repr([one.tolist() for one in columns]).encode()).hexdigest()
+        return hashlib.sha256(b"".join(one.tobytes() for one in columns)).hexdigest()
 
     def subset(self, rows: NDArray) -> "Predicted":
         return Predicted([model.subset(rows) for model in self.models])
@@ -102,7 +102,8 @@ class Predicted:
 def read_predictions(run: Record) -> Predicted:
     """Raises `InputError` unless they are there, and are what the run's results were made from."""
     tables = _tables(run)
-    require(0 < len(tables) <= MAX_MODELS, f"{run.folder} has {len(tables)} models, and no {FILE}")
+    require(tables, f"{run.folder} has no {FILE}")
+    require(len(tables) <= MAX_MODELS, f"{run.folder} has over {MAX_MODELS} clients' own models")
     models = [_read(run, name, results) for name, results in tables.items()]
     count = len(run.results["classes"])
     confusion = sum(confusion_matrix(m.cases.predictions, m.cases.labels, count) for m in models)
@@ -141,7 +142,7 @@ def _read(run: Record, name: str, results: Mapping[str, Any]) -> Predictions:
         )
         unknown = [np.nan] * len(labels)
         probabilities = np.array([[*map(float, columns.get(f"p_{c}", unknown))] for c in classes])
-        images = np.array([*map(as_written, columns["image"])])
+        images = _texts(columns["image"])
     except (KeyError, ValueError) as error:
         raise InputError(f"{run.folder / name} is damaged") from error
     calibration = Calibration.restore(results.get("calibration"))
@@ -150,10 +151,14 @@ def _read(run: Record, name: str, results: Mapping[str, Any]) -> Predictions:
         Cases(*outputs, classes, run.is_ordered, calibration),
         images,
         patients=np.array(columns.get("group", range(len(labels)))),
-        sites=np.array([*map(as_written, columns.get("client", [""] * len(labels)))]),
+        sites=_texts(columns.get("client", [""] * len(labels))),
         is_grouped="group" in columns,
         own_sites=None if run.has_global_model else frozenset(results.get("test_by_site", ())),
     )
+
+
+def _texts(cells: list[str]) -> NDArray:
+    return np.array([*map(as_written, cells)] if "'" in "".join(cells) else cells)
 
 
 @np.errstate(invalid="ignore")

@@ -26,7 +26,9 @@ def edit(file, *without, **changes):
 def warnings(capsys, *arguments):
     capsys.readouterr()
     report("--no_figures", "--resamples=0", *arguments)
-    return [line for line in capsys.readouterr().out.splitlines() if "warning" in line]
+    lines = capsys.readouterr().out.splitlines()
+    # Models that have barely trained may predict one class.
+    return [line for line in lines if "warning" in line and "one class" not in line]
 
 
 class Changing(Sites):

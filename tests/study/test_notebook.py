@@ -32,7 +32,7 @@ def test_a_study_with_its_own_metric_and_logger_from_python():
     ("keys", "message"),
     [
         ({"trainer.monitor": "val/auroc"}, "give it in model.metrics"),
-        ({"report": {"metrics": ["auroc"]}}, "report.metrics: auroc is not one of"),
+        ({"report": {"metrics": ["auroc", "ppv_ge_2", "dice"]}}, "metrics: dice is not one of"),
     ],
 )
 def test_planning_refuses_a_score_that_no_run_has(keys, message):
