@@ -75,7 +75,7 @@ def reliability_figures(
     if not cases:
         return
     side = 2.0 if len(cases) > 1 else 3.4
-    canvas = Canvas(len(cases), math.ceil(math.sqrt(len(cases))), (side, side), (0.8, 0.95))
+    canvas = Canvas(len(cases), math.ceil(math.sqrt(len(cases))), (side, side))
     for axes, (setting, own) in zip(canvas.panels, cases.items(), strict=True):
         names = layout.column_of(setting), layout.row_of(setting), layout.block_of(setting)
         _square(axes, joined(*names), "Confidence", "Share that is right")

@@ -32,6 +32,7 @@ from fl_lightning.study.report_settings import ReportSettings
 from fl_lightning.tracking.fonts import NO_FONT
 
 DEFAULT_RESAMPLES = 1000
+WARNING = "Warning: "
 MAX_BRIEF_ROWS = 40
 MAX_RUNS_RESAMPLED = 400
 MAX_PREDICTIONS_RESAMPLED = 150_000
@@ -73,6 +74,7 @@ def compile_report(records: Records, resamples: int | None, figures: bool) -> Re
     for_differences, for_scores, left_out = _resamples(resamples, settings, len(roles.by))
     findings = Findings(settings, choice, subgroups, for_scores)
     warnings += one_class_warnings(reported) + subgroups.warnings + findings.warnings + left_out
+    warnings += _cohort_warnings(reported)
     clinical = ClinicalTables(layout, findings).chapters()
     bootstrap = Bootstrap(metrics[0], for_differences)
     differences = [
@@ -134,6 +136,17 @@ def _resamples(
         warning = f"With this many predictions, the scores' intervals are {advice}, or use --only"
         return DEFAULT_RESAMPLES, 0, [warning]
     return DEFAULT_RESAMPLES, DEFAULT_RESAMPLES, []
+
+
+def _cohort_warnings(runs: list[Record]) -> list[str]:
+    """What scoring them has warned of, such as images that a run was trained on."""
+    first: dict[str, str] = {}
+    for run in runs:
+        for name, cohort in run.external.items():
+            notes = cohort.results.get("notes", ())
+            if own := [one.removeprefix(WARNING) for one in notes if one.startswith(WARNING)]:
+                first.setdefault(name, f"The cohort {name}, for {run.title}: {'; '.join(own)}")
+    return list(first.values())
 
 
 def _missing_table(runs: list[Record]) -> Table:

@@ -59,7 +59,7 @@ def _share_scales(figures: list[dict[str, Axes]]) -> None:
             alike = [own[score] for own in figures if score in own]
             ends = [end for one in alike for end in one.dataLim.intervalx if np.isfinite(end)]
             low, high = min(ends, default=0), max(ends, default=1)
-            room = max(0.07 * (high - low), 0.01)
+            room = max(0.07 * (high - low), 0.008)
             axes.set_xlim(low - room, high + room)
 
 
@@ -72,9 +72,9 @@ def _forest(
 ) -> Canvas:
     labels = [_label(findings, settings, part) for part in rows]
     names = [shortened(layout.column_of(setting), 40) for setting in settings]
-    panel = 1.5 if len(scores) > 2 else 2.4, _row_height(settings) * len(rows)
+    panel = 1.4 if len(scores) > 2 else 2.4, _row_height(settings) * len(rows)
     margin = max(0.072 * max(map(cell_len, labels)), 1.5)
-    canvas = Canvas(len(scores), len(scores), panel, (0.25, 0.75), names, margin)
+    canvas = Canvas(len(scores), len(scores), panel, (0.35, 0.75), names, margin)
     handles = {}
     for axes, score in zip(canvas.panels, scores, strict=True):
         for at, setting in enumerate(settings):
@@ -93,7 +93,7 @@ def _forest(
         axes.set(ylim=(len(rows) - 0.5, -0.5), yticks=[])
         axes.xaxis.set_major_locator(MaxNLocator(4, steps=(1, 2, 5, 10)))
         axes.spines["left"].set_visible(False)
-        set_title(axes, with_direction(score), width=22)
+        set_title(axes, with_direction(score), width=21)
     first = canvas.panels[0]
     first.set_yticks(range(len(rows)), labels)
     first.tick_params(axis="y", length=0)

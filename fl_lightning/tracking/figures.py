@@ -129,7 +129,7 @@ def bubble_legend(
     ]
     room = max(diameter / STYLE["font.size"], 1)
     sizes = {"handlelength": room, "handletextpad": 0.3, "columnspacing": 0.6}
-    sizes |= {"labelspacing": room / 2, "borderpad": room / 3}
+    sizes |= {"labelspacing": room * 0.7, "borderpad": room / 3}
     figure.legend(bubbles, [f"{count:,}" for count in counts], frameon=False, **sizes, **place)
 
 

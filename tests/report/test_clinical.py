@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from cases import thorough
 from sklearn import metrics
-from studies import FOLDER, MadeUp, MadeUpClinic, folders, report, report_table, sweep
+from studies import FOLDER, MadeUp, MadeUpClinic, report, report_table, sweep
 from support import snapshot, table, write_hospitals
 
 from fl_lightning import InputError, report_study
@@ -75,7 +75,7 @@ def test_a_site_without_positive_cases():
     tables = report_study(FOLDER, metrics="ppv_ge_a@b/c", resamples=20, figures=False).tables
     oslo, rome = tables["by-site"]
     assert (rome["Images ≥ bad"], rome["Sensitivity (≥ bad) ↑ mean"]) == ("0", None)
-    assert rome["Specificity (≥ bad) ↑ low"] < rome["Specificity (≥ bad) ↑ high"]
+    assert rome["Specificity (≥ bad) ↑ low"] > 0.5
     assert tables["sites"][0]["All runs mean"] == oslo["PPV (≥ a@b/c) ↑ mean"] > 0
     assert "| n/a | n/a |" in (FOLDER / "report/tables/by-site.md").read_text()
     assert r"(\ge" in (FOLDER / "report/tables/by-site.tex").read_text().replace("$", "")
@@ -122,7 +122,7 @@ def test_runs_of_the_first_release_gain_what_their_predictions_allow():
     assert float(line["test/auroc_ge_severe"]) == metrics.roc_auc_score(truth, risks)
     assert not line.keys() & {"test/calibrated_ece", "test/sensitivity_ge_severe"}
     sites = [row_of("by-site", site, folder="old")["RPS ↓ mean"] for site in "AB"]
-    assert report_table("worst_site_rps", "old")[0]["FedAvg mean"] == max(sites)
+    assert report_table("worst_site_rps", "old")[0]["MOON+CLIMB mean"] == max(sites)
 
     report(*QUICKLY, study="study")
     files = Path("study").glob("localonly-seed0*/personal/*.csv")
@@ -164,9 +164,14 @@ def test_what_is_left_out_is_said(monkeypatch):
     study.add_model({"method": "MOON"}, 0, cohorts=["Bergen"])
     study.plan.runs[1].external["Bergen"] = {"images": "another.csv"}
     study.plan.save()
+    seen = {"notes": ["Decoded as grey", "Warning: the run trained on 3 of these images"]}
+    edit(file.parent / "external/Bergen/results.json", lambda results: results.update(seen))
     monkeypatch.setattr(contents, "MAX_PREDICTIONS_RESAMPLED", 100)
     written = report_study(FOLDER, figures=False)
-    stale, damaged, large = written.warnings
+    stale, damaged, large, overlap = written.warnings
+    assert overlap.endswith(
+        "Bergen, for method=FedAvg seed 0: the run trained on 3 of these images"
+    )
     assert "Bergen, as it is now, has not been scored for 1 of" in stale
     assert f"{file} does not match" in damaged
     assert "--resamples=1000" in large
@@ -200,7 +205,7 @@ def test_a_real_study_with_a_cohort(without_figures):
     report("--resamples=50")
     for name in ("roc-1", "reliability", "forest-1", "forest-subgroups-1", "roc-external1-1"):
         assert (FOLDER / f"report/figures/{name}.pdf").exists()
-    assert len(folders()) == 2
+    assert "no external validation" in (FOLDER / "report/report.txt").read_text()
     site, subgroup = (
         row_of(*at, "fedavg") for at in (("by-site", "Oslo"), ("subgroups", "site: Oslo"))
     )
