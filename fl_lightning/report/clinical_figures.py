@@ -49,7 +49,7 @@ def roc_figures(layout: Layout, findings: Findings, part: Part, ending: str) -> 
             for at, setting in enumerate(settings):
                 if len(curve := curves[setting]) and (found := findings.of(setting, part)):
                     style = print_style(at)
-                    axes.plot([0, *FALSE_POSITIVE_RATES], [0, *curve], **style | {"marker": ""})
+                    axes.plot([0, *FALSE_POSITIVE_RATES], [0, *curve], markevery=[], **style)
                     sensitivity, specificity, area = (
                         _mean(found, kind + AT_LEAST + grade)
                         for kind in ("sensitivity", "specificity", "auroc")

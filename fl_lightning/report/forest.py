@@ -126,4 +126,4 @@ def _series(
     axes.hlines(heights[has_interval], *ends, color=style["color"], linewidth=1)
     if (whole := findings.of(setting, Part())) and whole.scores[score].count:
         axes.axvline(whole.scores[score].mean, color=style["color"], linestyle=":", linewidth=0.6)
-    return axes.plot(mean, heights, markersize=4, **style | {"linestyle": ""})[0]
+    return axes.plot(mean, heights, style["marker"], markersize=4, color=style["color"])[0]

@@ -62,7 +62,8 @@ def _key(tested: Record) -> str:
 
 
 def _read(tested: Record, lacking: dict[str, list[str]]) -> dict[str, dict[str, str]]:
-    table, cells = _table(tested), {}
+    table = _table(tested)
+    cells: dict[str, dict[str, str]] = {}
     for column, causes in lacking.items():
         if isinstance(table, str):
             causes.append(f"{table} is no label table")
