@@ -45,9 +45,10 @@ def partition_figure(layout: Layout) -> Iterator[Picture]:
     width, height = (2.2, 2.0) if clients <= 12 else (6.0, 1.6)
     longest = max(cell_len(name[:10]) for _, names in found.values() for name in names)
     slanted = max(cell_len(name[:24]) for names in holders.values() for name in names)
-    gaps = max(0.45 + 0.07 * longest, 0.05 * slanted), 0.95 + 0.045 * slanted * (slanted > 4)
+    gaps = 0.45 + 0.07 * longest, 0.95 + 0.045 * slanted * (slanted > 4)
+    margin = max(0.05 * slanted - gaps[0], 0)
     across = min(count, 5 if clients <= 12 else 1)
-    canvas = Canvas(count, across, (width, height), gaps, top=0.3)
+    canvas = Canvas(count, across, (width, height), gaps, margin=margin, top=0.3)
     largest = max(counts.max() for counts, _ in found.values())
     diameter = 72 * min(max(min(width / clients, height / classes), 0.05), LARGEST_BUBBLE)
     for axes, (title, (counts, names)) in zip(canvas.panels, found.items(), strict=False):

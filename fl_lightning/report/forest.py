@@ -47,7 +47,7 @@ def forest_figures(
         drawn.append((title, canvas, dict(zip(scores, canvas.panels, strict=True))))
     _share_scales([panels for _, _, panels in drawn])
     for number, (title, canvas, _) in enumerate(drawn, 1):
-        note = "n counts images. Dotted lines carry on the scores of the whole test set."
+        note = "n counts images. Dotted lines mark the scores of the whole test set."
         caption = joined(title, f"{over_seeds(findings)} {note}", by=". ")
         yield canvas.picture(f"{name}-{number}", caption + cut_note(MAX_FIGURES, len(pages)))
 

@@ -128,7 +128,7 @@ def bubble_legend(
         for count in counts
     ]
     room = max(diameter / STYLE["font.size"], 1)
-    sizes: dict[str, Any] = {"handlelength": room, "handletextpad": 0.3, "columnspacing": 0.6}
+    sizes: dict[str, Any] = {"handlelength": room, "handletextpad": 0.2, "columnspacing": 1.5}
     sizes |= {"labelspacing": room * 0.7, "borderpad": room / 3}
     figure.legend(bubbles, [f"{count:,}" for count in counts], frameon=False, **sizes, **place)
 
