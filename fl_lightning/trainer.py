@@ -326,7 +326,7 @@ class FederatedTrainer:
         Returns:
             The scores by name, such as `amae`, `auroc` and `confusion_matrix`.
         """
-        given = locals() | {"images": _if_given(images), "root": _if_given(root)}
+        given: dict[str, Any] = locals() | {"images": _if_given(images), "root": _if_given(root)}
         cohort = Cohort(**{field.name: given[field.name] for field in fields(Cohort)})
         files = ScoreFiles(absolute(output), overwrite, resamples) if output else None
         require(files or resamples == RESAMPLES, "resamples is for the intervals: set output too")

@@ -19,7 +19,7 @@ from fl_lightning.metrics import AccuracyWithinOne, RankedProbabilityScore
 
 # Every worker has all the outputs already.
 LOCAL: dict[str, Any] = {"sync_on_compute": False}
-TRUSTING = LOCAL | {"validate_args": False}
+TRUSTING: dict[str, Any] = LOCAL | {"validate_args": False}
 
 
 def clinical_scores(cases: Cases) -> dict[str, float]:

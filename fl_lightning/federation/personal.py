@@ -1,7 +1,7 @@
 """Scoring the clients' own models."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -69,6 +69,7 @@ class PersonalTest:
             validation = evaluate(visit.module, visit.validation, workers, False, self._scorer)
             validation = self.clinic.fitted_on(validation)
             outcome["val"] = validation.scores()
+            outcome["calibration"] = validation.calibration and asdict(validation.calibration)
         test, sites = self._test
         evaluation = evaluate(visit.module, test, workers, False, self._scorer)
         own_test = OwnEvaluation("test", visit.module, self.context.trainer, test, workers)

@@ -204,7 +204,7 @@ def _notes_on_seen(cohort: Decoded, checkpoint: Checkpoint) -> list[str]:
         ]
     earlier = np.concatenate([checkpoint["images"][split].numpy() for split in ("train", "val")])
     names = cohort.catalog.names
-    seen = [names[row] for row in np.flatnonzero(np.isin(cohort.cache.image_ids, earlier))]
+    seen = [names[row] for row in np.flatnonzero(np.isin(cohort.cache.image_ids, earlier)).tolist()]
     return [
         f"Warning: the run trained or validated on {len(seen):,} of these images, so this is no "
         f"external validation: {listing(seen, 3)}"

@@ -8,6 +8,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+from fl_lightning._base.clinical import OVERALL, is_at_threshold
 from fl_lightning._base.configurable import class_path
 from fl_lightning._base.console import with_progress
 from fl_lightning._base.files import absolute
@@ -67,7 +68,9 @@ def _require_scorable(trainer: FederatedTrainer, model: object) -> None:
     name = trainer.monitor.partition("/")[2]
     # Other modules, and Lightning's callbacks, may log scores of their own.
     if type(model) is Client and all(isinstance(one, Callback) for one in trainer.callbacks):
-        require_known(trainer.monitor, [*metrics, *[name] * is_part_of(name, metrics)])
+        # Which thresholds there are shows only with the data.
+        is_possible = is_part_of(name, metrics) or is_at_threshold(name)
+        require_known(trainer.monitor, [*metrics, *OVERALL, *[name] * is_possible])
 
 
 def _with_paths_as_written(config: Config, parsed: Mapping[str, Any]) -> Config:

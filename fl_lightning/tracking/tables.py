@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fl_lightning._base.clinical import AT_LEAST, is_at_threshold, is_clinical
+from fl_lightning._base.clinical import AT_LEAST, OVERALL, is_at_threshold, is_clinical
 from fl_lightning._base.files import write_text
 from fl_lightning._base.scores import NEED_ORDER, score_names
 
@@ -78,12 +78,17 @@ def aligned(rows: Sequence[Sequence[object]], left: int = 0) -> str:
 
 def score_lines(report: Mapping[str, Any], ordered: bool) -> str:
     names = meaningful(score_names(report), ordered)
-    shown = {name: number(report[name]) for name in names if not is_at_threshold(name)}
+    shown = {name: number(report[name]) for name in names if not is_clinical(name)}
     if "per_class_recall" in report:
         shown["per_class_recall"] = " ".join(map(number, report["per_class_recall"]))
-    width = max(17, *map(len, shown))
-    lines = [f"{name:<{width}}  {text}" for name, text in shown.items()]
-    return "\n".join(f"  {line}" for line in lines + _threshold_lines(report))
+    clinical = {name: number(report[name]) for name in names if name in OVERALL}
+    blocks = [_named_lines(shown), _named_lines(clinical), _threshold_lines(report)]
+    return "\n\n".join("\n".join(f"  {line}" for line in block) for block in blocks if block)
+
+
+def _named_lines(shown: Mapping[str, str]) -> list[str]:
+    width = max([17, *map(len, shown)])
+    return [f"{name:<{width}}  {text}" for name, text in shown.items()]
 
 
 def _threshold_lines(report: Mapping[str, Any]) -> list[str]:

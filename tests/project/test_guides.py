@@ -70,4 +70,4 @@ def test_from_a_published_table_to_an_external_validation():
     assert "refer_ge_2" in table("referrals.csv")[0]
     (scored,) = Path("runs/study").glob("*/external/Oslo")
     assert results(scored)["test"] == results("scores/oslo")["test"]
-    assert "Oslo" in Path("runs/study/report/index.html").read_text()
+    assert "Oslo" in Path("runs/study/report/report.html").read_text()
