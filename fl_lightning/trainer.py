@@ -324,7 +324,8 @@ class FederatedTrainer:
             skip_bad: Leave out the cohort's unusable rows and images, instead of refusing them all.
 
         Returns:
-            The scores by name, such as `amae`, `auroc` and `confusion_matrix`.
+            The scores by name, such as `amae`, `auroc` and `confusion_matrix`. An undefined
+            clinical score is None.
         """
         given: dict[str, Any] = locals() | {"images": _if_given(images), "root": _if_given(root)}
         cohort = Cohort(**{field.name: given[field.name] for field in fields(Cohort)})
@@ -333,7 +334,7 @@ class FederatedTrainer:
         by = [by] if isinstance(by, str) else by or []
         if images is None:
             unused = [name for name in cohort.chosen() if name != "images"]
-            require(not unused, f"{listing(unused)} says how to read images, which is not set")
+            require(not unused, f"set images too, or leave out {listing(unused)}")
             return self._score("test", model, datamodule, ckpt_path, client, by, files)
         require(datamodule is None, "give images or a datamodule, but not both")
         with self._scoring(self._checkpoint(ckpt_path, client), model, by, files) as scoring:

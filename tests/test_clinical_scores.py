@@ -11,6 +11,7 @@ from fl_lightning._base.resampling import estimates, interval, resampled
 from fl_lightning._base.scores import SCORES
 from fl_lightning.evaluation.calibrating import calibrate
 from fl_lightning.evaluation.clinical import clinical_scores
+from fl_lightning.evaluation.scoring import mean_on_the_same_images
 
 CLASSES = ["none", "mild", "moderate", "severe"]
 FITTED = Calibration(0.7, [0.2, 0.0, -0.1, 0.3], [0.71, 0.45, 0.22])
@@ -81,6 +82,7 @@ def test_what_a_site_without_positive_cases_leaves_undefined(score):
     scores = score(Cases(np.zeros(2, int), np.zeros(2, int), probabilities, CLASSES, True, FITTED))
     undefined = {name.removesuffix("_ge_mild") for name in scores if math.isnan(scores[name])}
     assert {"auroc", "mcc", "average_precision", "sensitivity", "ppv"} <= undefined
+    assert math.isnan(scores["average_precision"])
     assert scores["specificity_ge_mild"] == scores["npv_ge_mild"] == scores["f1"] == 1
 
 
@@ -139,3 +141,10 @@ def test_the_operating_point_is_one_of_scikit_learns_roc_curve(target):
         cases.probabilities
     )[2]
     assert (referred[positive].mean(), referred[~positive].mean()) == (found[point], false[point])
+
+
+def test_a_mean_over_models_leaves_out_none_that_lacks_a_cutoff():
+    models = [{"sensitivity_ge_1": one, "kendall_tau_b": one} for one in (0.9, math.nan)]
+    means = mean_on_the_same_images(models)
+    assert math.isnan(means["sensitivity_ge_1"])
+    assert means["kendall_tau_b"] == 0.9

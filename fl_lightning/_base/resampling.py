@@ -175,7 +175,7 @@ class _Weighted:
         precise = np.einsum("ij,ij->j", positives, found / np.maximum(found + false, 1))
         return {
             "auroc": 1 - outranked / (all_found * all_false),
-            "average_precision": precise / all_found,
+            "average_precision": np.where(all_false > 0, precise / all_found, np.nan),
         }
 
     def _reaching(self, levels: NDArray, keys: NDArray, among: NDArray) -> list[NDArray]:

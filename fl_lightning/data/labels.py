@@ -10,6 +10,7 @@ from fl_lightning._base.limits import MAX_CLASSES
 from fl_lightning.errors import listing, require
 
 NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d\d?)?")
+NOT_LISTED = "is not in data.source.classes"
 IN_ORDER = "give data.source.classes in order"
 IGNORE = "data.source.ignore_labels"
 
@@ -37,7 +38,7 @@ def rank_labels(labels: Sequence[str], classes: Classes | None) -> Ranking:
     in_words = sum(counts[label] for label, key in keys.items() if isinstance(key, str))
     notes, ordered = [], True
     if classes is not None:
-        names, fault = [str(name) for name in classes], "is not in data.source.classes"
+        names, fault = [str(name) for name in classes], NOT_LISTED
     elif 2 * in_words > len(labels):
         names, ordered = sorted(words.values()), len(words) <= 2
         fault = f"is a number among words: correct it, or {IN_ORDER}"
@@ -88,6 +89,12 @@ def label_hints(ranking: Ranking, classes: Classes | None) -> Iterator[str]:
         )
     if refused := sorted(map(repr, ranking.refused)):
         yield f"To leave out all images that are labelled {listing(refused)}, set {IGNORE}"
+    if classes is None and len(ranking.classes) == 2 and isinstance(_key(ranking.classes[1]), str):
+        first, last = map(repr, ranking.classes)
+        yield (
+            f"{last} sorts last, so it is the positive class for sensitivity and the like. If it "
+            f"should be {first}, list that last in data.source.classes"
+        )
     if not ranking.ordered:
         yield (
             f"The classes have no known order, and are sorted alphabetically. If they are grades, "

@@ -12,7 +12,10 @@ from fl_lightning.errors import require
 from fl_lightning.evaluation.calibrating import calibrate
 from fl_lightning.evaluation.scoring import Evaluation
 
-UNCALIBRATED = "the checkpoint has no calibration, which a run adds to best.ckpt when it finishes"
+UNCALIBRATED = (
+    "the checkpoint has no calibration. A run adds one to best.ckpt when it finishes, if it has "
+    "validation images"
+)
 
 
 @dataclass(frozen=True)

@@ -62,9 +62,10 @@ def _of_ranking(cases: Cases) -> dict[str, float]:
 
 
 def _of_one_ranking(scores: NDArray, positive: NDArray) -> dict[str, float]:
+    has_both = positive.any() and not positive.all()
     metrics = {
-        "auroc": (library.BinaryAUROC, positive.any() and not positive.all()),
-        "average_precision": (library.BinaryAveragePrecision, positive.any()),
+        "auroc": (library.BinaryAUROC, has_both),
+        "average_precision": (library.BinaryAveragePrecision, has_both),
     }
     # Beyond these bounds, the library would take them for logits.
     return _defined(metrics, scores.clip(0, 1), positive)

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from fl_lightning._base.calibration import Calibration
-from fl_lightning._base.clinical import Cases
+from fl_lightning._base.clinical import Cases, needs_calibration
 from fl_lightning._base.resampling import estimates
 from fl_lightning._base.scores import (
     SCORES,
@@ -157,10 +157,22 @@ def mean_scores(scores: list[dict[str, Any]]) -> dict[str, float]:
     return means
 
 
+def mean_on_the_same_images(scores: list[dict[str, Any]]) -> dict[str, float]:
+    """A model without a cutoff is likely the worst, so a mean of the others would flatter."""
+    return {
+        name: np.nan if needs_calibration(name) and not _is_in_all(name, scores) else mean
+        for name, mean in mean_scores(scores).items()
+    }
+
+
+def _is_in_all(name: str, scores: list[dict[str, Any]]) -> bool:
+    return all(np.isfinite(one.get(name, np.nan)) for one in scores)
+
+
 def mean_report(reports: list[dict[str, Any]]) -> dict[str, Any]:
     """Of several models on the same images. Their confusion matrices add up."""
     confusion = np.sum([report["confusion_matrix"] for report in reports], axis=0)
-    means = mean_scores(reports)
+    means = mean_on_the_same_images(reports)
     return {name: means[name] for name in score_names(means)} | {
         "images": int(confusion.sum()) // len(reports),
         "per_class_recall": per_class_recall(confusion).tolist(),

@@ -94,6 +94,10 @@ class Run:
             "trainer.monitor=val/balanced_accuracy",
         )
         require_thresholds(data.catalog.ordered, self.target_sensitivity)
+        require(
+            self.target_sensitivity is None or len(data.rows("val")),
+            "trainer.target_sensitivity is reached on validation images, and there are none",
+        )
 
     @property
     def clinic(self) -> Clinic:

@@ -13,8 +13,9 @@ from fl_lightning.data.augmentation import Augmentation
 from fl_lightning.data.cache import ImageCache, open_cache
 from fl_lightning.data.catalog import Catalog, without_unreadable
 from fl_lightning.data.decoding import Preprocessing
+from fl_lightning.data.hints.groups import RISK
 from fl_lightning.data.images import as_images
-from fl_lightning.data.labels import Classes
+from fl_lightning.data.labels import NOT_LISTED, NUMBER, Classes
 from fl_lightning.data.problems import in_brief
 from fl_lightning.data.samples import Feed, Samples
 from fl_lightning.data.sources.folder import ImageFolder
@@ -63,6 +64,12 @@ class Cohort:
             f"{'classes' if self.classes else 'label_columns'} must give the cohort's label for "
             f"each of the model's {listing(classes, 20)}",
         )
+        names = [*map(str, labels)]
+        require(
+            names == classes or {*names} != {*classes} or all(map(NUMBER.fullmatch, names)),
+            f"classes would score the images of {listing(names)} as {listing(classes)}, so leave "
+            "it out. The positive class is set in training, by the order of the classes",
+        )
         given = {name: one for name, one in self.chosen().items() if name not in NOT_THE_SOURCES}
         if not self.images.is_dir():
             return ImageTable(self.images, labels, split_column="", **given)
@@ -85,24 +92,39 @@ class Cohort:
             catalog = without_unreadable(catalog, cache.unreadable, cache.path)
             require(
                 self.skip_bad or not catalog.problems,
-                f"{self.images} has {in_brief(catalog.problems)}. To score the others, set "
-                "skip_bad=true",
+                f"{self.images} has {in_brief(catalog.problems)}"
+                + ". To score the others, set skip_bad=true" * (not _has_unknown(catalog.problems)),
             )
         except InputError as error:
-            raise InputError(_in_its_terms(str(error))) from error
-        return Decoded(source, catalog, cache, files)
+            remedy = (
+                f". The model's classes are {listing(classes, 20)}: give the cohort's label for "
+                "each in classes, and list any others in ignore_labels"
+            ) * _has_unknown([str(error)])
+            raise InputError(_in_its_terms(str(error)) + remedy) from error
+        return Decoded(source, catalog, cache, files, classes)
 
 
 @dataclass(frozen=True)
 class Decoded:
+    """`classes` are the model's."""
+
     source: ImageFolder | ImageTable
     catalog: Catalog
     cache: ImageCache
     files: list[Path]
+    classes: list[str]
 
     def notes(self) -> list[str]:
         catalog = self.catalog
-        notes = [*catalog.notes, *image_notes(self.cache, catalog.names, self.files)]
+        notes = [note.replace(RISK, "the intervals will be too narrow") for note in catalog.notes]
+        if list(catalog.classes) != self.classes:
+            pairs = zip(catalog.classes, self.classes, strict=True)
+            notes.append(f"Its labels are read as: {listing([*map(' -> '.join, pairs)], 20)}")
+        doubts = [*image_notes(self.cache, catalog.names, self.files)]
+        copies = [" = ".join(catalog.names[row] for row in one) for one in self.cache.identical]
+        if copies:
+            doubts.append(f"Images with the same pixels all count: {listing(copies, 5, '; ')}")
+        notes += [f"Warning: {doubt}" for doubt in doubts]
         if catalog.problems:
             notes.append(f"Left out for {in_brief(catalog.problems)}")
         return [*map(_in_its_terms, notes)]
@@ -117,6 +139,10 @@ class Decoded:
         labels, count = np.asarray(self.catalog.labels), len(self.catalog.classes)
         feed = Feed(self.cache, labels, count, batch_size, Augmentation(), device)
         return Samples(feed, np.arange(len(labels)))
+
+
+def _has_unknown(problems: list[str]) -> bool:
+    return any(NOT_LISTED in problem for problem in problems)
 
 
 def _in_its_terms(message: str) -> str:

@@ -1,5 +1,6 @@
 """The `validate` and `test` commands."""
 
+import math
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from lightning.pytorch import Callback as LightningCallback
 from lightning.pytorch.loggers.logger import DummyLogger
 
 from fl_lightning._base.calibration import Calibration
+from fl_lightning._base.clinical import is_clinical
 from fl_lightning._base.console import say
 from fl_lightning._base.formats import FIRST_REVISION
 from fl_lightning.client import Client
@@ -148,7 +150,7 @@ class Scoring:
             self.files.write(
                 evaluation, report, listed, known | about | {"higher_is_better": users}
             )
-        return report
+        return _with_nulls(report)
 
     def _evaluate(self, samples: Samples, split: str) -> Evaluation:
         checkpoint, model, workers = self.checkpoint, self.model, self.workers
@@ -180,6 +182,17 @@ class Scoring:
             say(group_lines(column, groups, ordered))
         if warning := one_class_warning(report, checkpoint["classes"]):
             say(warning)
+
+
+def _with_nulls(report: dict[str, Any]) -> dict[str, Any]:
+    """As `fit` returns them. Clinical scores are often undefined, and NaN equals nothing."""
+
+    def converted(name: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return _with_nulls(value)
+        return None if is_clinical(name) and math.isnan(value) else value
+
+    return {name: converted(name, value) for name, value in report.items()}
 
 
 def _columns(source: Source, by: Sequence[str], names: list[str]) -> dict[str, list[str]]:

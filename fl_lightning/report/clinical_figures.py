@@ -87,7 +87,7 @@ def reliability_figures(
         _reliability(axes, before, f"Before (ECE {error[0]:.3f})", COLOURS[5], is_open=True)
         if len(after) == len(before):
             _reliability(axes, after, f"After (ECE {error[1]:.3f})", COLOURS[0], is_open=False)
-        axes.legend(fontsize=7.5, frameon=False, borderaxespad=0, handletextpad=0)
+        axes.legend(fontsize=7.5, framealpha=0.6, borderaxespad=0.2, handletextpad=0)
     caption = (
         f"{part.title}: how often the most probable class is right, in {CALIBRATION_BINS} bins of "
         "its probability, before and after calibration. Seeds are pooled, and a larger marker has "

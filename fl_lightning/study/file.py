@@ -217,12 +217,12 @@ def options_of(key: str, value: Any) -> Iterator[str]:
         yield Option.of(key, Typed("null") if value is None else value)
 
 
-def _name(name: Any) -> str:
+def _name(name: Any, key: str = "name") -> str:
     require(name is not None, "name has no value: give one, in quotes if it is null, or remove it")
     text = as_text(name)
     require(
         text.strip(".") and "/" not in text and text.isprintable(),
-        f"name must be usable as a folder's name, not {text!r}",
+        f"{key} must be usable as a folder's name, not {text!r}",
     )
     return text
 
@@ -235,7 +235,7 @@ def _cohorts(content: Any) -> dict[str, dict[str, Any]]:
         require("images" in settings, f"external.{name} needs images: a table or a folder")
         for key in settings.keys() & {"images", "root"}:
             settings[key] = str(absolute(native(as_text(settings[key]))))
-        cohorts[_name(name)] = settings
+        cohorts[_name(name, "each name under external")] = settings
     return cohorts
 
 

@@ -13,7 +13,13 @@ from fl_lightning._base.console import say
 from fl_lightning._base.scores import score_names
 from fl_lightning._base.spelling import in_natural_order
 from fl_lightning.data.prepared import PreparedData
-from fl_lightning.evaluation.scoring import Evaluation, mean_report, mean_scores, worst_site
+from fl_lightning.evaluation.scoring import (
+    Evaluation,
+    mean_on_the_same_images,
+    mean_report,
+    mean_scores,
+    worst_site,
+)
 from fl_lightning.runtime.hardware import versions
 from fl_lightning.tracking.figures import plot_confusion, plot_curves, plot_partition
 from fl_lightning.tracking.folder import RunFolder
@@ -120,9 +126,10 @@ def _results(outcome: Outcome, data: PreparedData) -> dict[str, Any]:
         }
     if personal:
         results["personal"] = {
-            split: mean_scores([scores[split] for scores in personal.values() if split in scores])
-            for split in ("val", "test")
-        } | {"clients": personal}
+            "val": mean_scores([own["val"] for own in personal.values() if "val" in own]),
+            "test": mean_on_the_same_images([own["test"] for own in personal.values()]),
+            "clients": personal,
+        }
     # The rounds have no clinical scores, unless one is monitored.
     at_the_end = outcome.validation.scores() if outcome.validation else {}
     at_the_end = at_the_end if outcome.test else results["personal"]["val"]

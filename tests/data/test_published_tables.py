@@ -444,3 +444,44 @@ def test_problems_that_leave_no_image_are_still_written_down():
     with pytest.raises(InputError, match="47 more like that"):
         FederatedTrainer(run_dir="run").partition(FederatedData(ImageTable("t.csv")))
     assert len(Path("run/problems.txt").read_text().splitlines()) == 50
+
+
+@pytest.mark.parametrize(
+    ("column", "cells", "setting"),
+    [
+        ("partition", "012", "split_column"),
+        ("usage", ["TR", "VA", "TE"], "split_column"),
+        ("cohort", ["derivation", "validation"], "split_column"),
+        ("strat_fold", range(1, 11), "split_column"),
+        ("eid", range(10), "group_column"),
+        ("患者ID", range(10), "group_column"),
+        ("cohort", ["Oslo", "Rome"], None),
+        ("site_id", range(4), None),
+    ],
+)
+def test_a_column_is_noticed_by_its_name_and_its_values(column, cells, setting):
+    notes = said(ImageTable(listed([f"{n}.png" for n in range(20)], **{column: cells})).read())
+    assert f"data.source.{setting}" in notes if setting else not notes
+
+
+def test_an_official_test_set_in_a_table_of_solutions_or_in_another_sheet_is_noticed():
+    write("solution.csv", "image,label", "9.png,1")
+    assert "solution.csv looks like the official test" in said(ImageTable(listed(SIX)).read())
+    book = openpyxl.Workbook()
+    for name in ("train", "test"):
+        sheet = book.create_sheet(name)
+        for row in (["image", "label"], [SIX[0], 0], [SIX[1], 1]):
+            sheet.append(row)
+    book.save("t.xlsx")
+    assert "The sheet 'test' looks like" in said(ImageTable("t.xlsx", sheet="train").read())
+
+
+def test_a_patient_late_in_a_long_name_is_noticed():
+    names = [f"SOB_B_A-14-{22549 + n // 6}AB-40-{n % 6:03}.png" for n in range(60)]
+    assert "group_pattern" in group_name_hints(names, [])[0]
+
+
+def test_which_of_two_words_is_the_positive_class_is_said():
+    table = listed(SIX, label=["normal", "disease"])
+    assert "'normal' sorts last" in said(ImageTable(table).read())
+    assert ImageTable(table, ["normal", "disease"]).read().notes == []

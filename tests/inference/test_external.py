@@ -15,6 +15,7 @@ from fl_lightning import FederatedData, FederatedTrainer
 from fl_lightning.callbacks import LocalOnly
 from fl_lightning.data import Natural
 from fl_lightning.errors import InputError
+from fl_lightning.inference.cohort import Cohort
 
 pytestmark = pytest.mark.usefixtures("trained")
 
@@ -85,9 +86,24 @@ def test_a_folder_and_other_spellings_of_the_grades_give_the_tables_scores():
     assert scored(images="cohort")["confusion_matrix"] == expected
     Path("cohort/1").rename("cohort/none")
     Path("cohort/2").rename("cohort/mild")
-    with pytest.raises(InputError, match="'mild' is not in classes"):
+    with pytest.raises(InputError, match=r"'mild' is not in classes.*model's classes are 1, 2, 3"):
         scored(images="cohort")
     assert scored(images="cohort", classes=["none", "mild", "bad"])["confusion_matrix"] == expected
+
+
+def test_blank_and_identical_images_are_named(capsys):
+    shutil.copy("cohort/1/0.png", "cohort/2/copy.png")
+    write_image("cohort/2/black.png", 0)
+    scored(images="cohort")
+    output = "".join(capsys.readouterr())
+    assert "1/0.png = 2/copy.png" in output
+    assert "2/black.png" in output
+
+
+def test_a_cohorts_words_cannot_be_swapped_but_its_numbers_can_run_the_other_way():
+    with pytest.raises(InputError, match="would score the images of well, ill"):
+        Cohort(Path("cohort"), classes=["well", "ill"]).source(["ill", "well"])
+    assert Cohort(Path("cohort"), classes=[2, 1]).source(["1", "2"]).classes == [2, 1]
 
 
 def test_images_that_the_run_has_seen_are_no_external_validation(capsys):
@@ -109,7 +125,7 @@ def test_what_would_not_take_effect_or_would_lose_something_is_refused():
     Path("old").mkdir()
     Path("old/scores.csv").write_text("mine")
     for options, cause in [
-        ({"label_column": "grade"}, "label_column says how to read images"),
+        ({"label_column": "grade"}, "or leave out label_column"),
         ({"images": "cohort", "sheet": "a"}, "sheet is for a table"),
         ({"images": "cohort", "by": "sex"}, "must come from a table"),
         ({"images": "cohort", "classes": [1, 2]}, "for each of the model's"),

@@ -137,7 +137,8 @@ def test_a_run_without_a_record_of_its_images_goes_by_its_predictions(noise):
     lines, found, test, _ = noise
     as_first_stored("run")
     write_table(sorted(lines))
-    assert test() == found["test"]
+    assert test()["confusion_matrix"] == found["test"]["confusion_matrix"]
+    assert test()["auroc"] == pytest.approx(found["test"]["auroc"])
     Path("run/predictions.csv").unlink()
     with pytest.raises(InputError, match="may hold images that the run trained on"):
         test()

@@ -16,15 +16,20 @@ def test_a_cohort_that_is_added_or_changed_is_scored_without_training_again():
     write_study(axes, **{"trainer.rounds": 1})
     sweep()
     logs = [(folder / "metrics.jsonl").read_text() for folder in folders().values()]
-    write_study(axes, **{"trainer.rounds": 1}, external={"Oslo 2": "oslo"})
+    lines = [f"{file},{file.parent.name},{n % 2}" for n, file in enumerate(Path().glob("oslo/*/*"))]
+    Path("t.csv").write_text("\n".join(["image,label,site", *lines]))
+    cohort = {"images": "t.csv", "client_column": "site"}
+    write_study(axes, **{"trainer.rounds": 1}, external={"Oslo 2": cohort})
     runs = run_study("s.yaml")
     for run, models in zip(runs, (1, 4), strict=True):
-        scores = results(run["run/folder"] / "external/Oslo 2")["test"]
+        found = results(run["run/folder"] / "external/Oslo 2")
+        scores = found["test"]
+        assert found["test_by_site"].keys() == {"0", "1"}
         assert np.sum(scores["confusion_matrix"]) == 18 * models
         assert run["external/Oslo 2/auroc"] == scores["auroc"]
     assert logs == [(folder / "metrics.jsonl").read_text() for folder in folders().values()]
 
-    write_image("oslo/0/new.png")
+    write_image(lines[0].partition(",")[0], 7)
     sweep("--prepare")
     assert set(states().values()) == {"pending"}
 

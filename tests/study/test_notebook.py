@@ -31,7 +31,7 @@ def test_a_study_with_its_own_metric_and_logger_from_python():
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"trainer.monitor": "val/auroc"}, "give it in model.metrics"),
+        ({"trainer.monitor": "val/dice"}, "give it in model.metrics"),
         ({"report": {"metrics": ["auroc", "ppv_ge_2", "dice"]}}, "metrics: dice is not one of"),
     ],
 )

@@ -179,7 +179,7 @@ def test_a_fit_that_is_submitted_within_an_array_requeues_itself_and_not_that_ar
     assert "SLURM_CPU_BIND=" not in Path("seen").read_text()
     assert "SLURM_STEP_NUM_TASKS=1\n" in Path("seen").read_text()
     slurm("scancel", "--signal=USR1", job)
-    wait_until(lambda: job_field(job, "Restarts") == "1", 30)
+    wait_until(lambda: job_field(job, "Restarts") == "1")
 
 
 @pytest.mark.slow
@@ -193,4 +193,4 @@ def test_a_wrapper_does_not_keep_the_warning_from_the_run(wrapper, capsys):
     (job,) = submitted(capsys)
     wait_until(Path("task").exists)
     os.kill(int(Path("task").read_text()), signal.SIGUSR1)
-    wait_until(lambda: job_field(job, "Restarts") == "1", 30)
+    wait_until(lambda: job_field(job, "Restarts") == "1")

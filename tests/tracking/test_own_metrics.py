@@ -158,7 +158,8 @@ def test_unfit_metrics_are_refused(given, message):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"monitor": "val/auroc"}, r"near, sure\. To add a metric, give it in model.metrics$"),
+        ({"monitor": "val/dice"}, r"near, sure.*To add a metric, give it in model.metrics$"),
+        ({"monitor": "val/auc"}, r"did you mean val/auroc"),
         ({"monitor": "sure"}, "does not say whether higher is better"),
         ({"monitor": "near", "monitor_mode": "min"}, "the best val/near is its max"),
     ],

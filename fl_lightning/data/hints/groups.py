@@ -18,9 +18,10 @@ SIDES = "left|right|l|r|od|os|cc|mlo"
 DATE = re.compile(r"(19|20)\d\d[01]\d[0-3]\d")
 LONG_ID = re.compile(r"(?=.*\d).{6,}")
 RISK = "a patient's images can end up in training and in testing"
-PARTS_TRIED = 4
+PARTS_TRIED = 6
 # Fewer numbers than this more likely stand for classes, sites or batches than for patients.
 MANY = 8
+FEW_IMAGES = 10
 SHARED = 0.1
 
 
@@ -35,13 +36,19 @@ class _Guess:
 
 
 def may_hold_groups(column: str) -> bool:
+    return _names_a_group(column) or column.lower().endswith("id")
+
+
+def _names_a_group(column: str) -> bool:
     return bool(GROUP_COLUMN.fullmatch(" ".join(WORD.findall(column)).lower()))
 
 
 def group_column_hints(columns: Mapping[str, Sequence[str]]) -> Iterator[str]:
     for name, cells in columns.items():
         ids = [id_key(cell) for cell in cells if cell] if may_hold_groups(name) else []
-        if 1 < len(set(ids)) < len(ids):
+        # Any other id may be that of a class or a site, of which there are few.
+        fewest = 2 if _names_a_group(name) else max(MANY, len(ids) // FEW_IMAGES)
+        if fewest <= len(set(ids)) < len(ids):
             yield (
                 f"The table has a column {name!r}. Unless data.source.group_column names it, "
                 + RISK

@@ -11,15 +11,23 @@ from fl_lightning.errors import InputError, listing
 
 SPLIT_COLUMN = re.compile(
     r"(is|in|for) (test|train|val|hold ?out)\w*( \w+)?|(test|train|val|hold ?out)\w* set"
-    r"|test|train|training|hold ?out|(.* )?split( .*)?"
+    r"|test|train|training|hold ?out|(.* )?split( .*)?|(.* )?partition|(sub)?set"
 )
+FOLD_COLUMN = re.compile(r"(strat\w*|official|cv|test) fold")
+# Too vague to be followed unasked, but two of them in one column are a sign.
+SPLIT_WORDS = {
+    *("tr", "va", "te", "trn", "tst", "dev", "development", "derivation", "discovery"),
+    *("val", "valid", "validation", "test", "testing", "eval", "evaluation", "holdout", "external"),
+}
+TEST_TABLE = re.compile(r"(?i)h[eo]ld[-_ ]?out|(?<![a-z])solution")
 MOST = 0.9
 MOST_VALUES = 4
 RISK = "so official test images may be trained on"
 
 
 def may_hold_splits(column: str, first_cells: Sequence[str]) -> bool:
-    return _is_named_for_splits(column) or any(map(split_in, first_cells))
+    is_named = _is_named(SPLIT_COLUMN, column) or _is_named(FOLD_COLUMN, column)
+    return is_named or any(split_in(cell) or _is_split_word(cell) for cell in first_cells)
 
 
 def splits_among(texts: Sequence[str]) -> list[str]:
@@ -37,10 +45,14 @@ def split_column_hints(columns: Mapping[str, Sequence[str]]) -> Iterator[str]:
     for name, cells in columns.items():
         option = f"set data.source.split_column to {name!r}"
         values = sorted(set(cells))
-        is_suggestive = _is_named_for_splits(name) or "train" in map(split_in, values[:MOST_VALUES])
+        is_suggestive = len(values) <= MOST_VALUES and (
+            _is_named(SPLIT_COLUMN, name)
+            or "train" in map(split_in, values)
+            or sum(map(_is_split_word, values)) > 1
+        )
         if splits := splits_among(cells):
             yield f"The column {name!r} says {listing(splits)} but is unused, {RISK}: {option}"
-        elif is_suggestive and 1 < len(values) <= MOST_VALUES:
+        elif len(values) > 1 and (is_suggestive or _is_named(FOLD_COLUMN, name)):
             yield (
                 f"The column {name!r}, with {listing([*map(repr, values)])}, looks like a split "
                 f"but is unused, {RISK}: {option}, and data.source.test_values to the "
@@ -57,9 +69,9 @@ def namesakes(path: Path, split: str) -> list[Path]:
         except InputError:
             return []
         names = (entry.name for entry in entries if entry.name.endswith(one.suffix))
-        return [one.with_name(name) for name in names if split_in(name) == split]
+        return [one.with_name(name) for name in names if _split_of_table(name) == split]
 
-    if split_in(path.name) not in (None, "train"):
+    if _split_of_table(path.name) not in (None, "train"):
         return []
     found = beside(path)
     if split_in(path.parent.name) == "train":
@@ -67,5 +79,13 @@ def namesakes(path: Path, split: str) -> list[Path]:
     return found
 
 
-def _is_named_for_splits(column: str) -> bool:
-    return bool(SPLIT_COLUMN.fullmatch(" ".join(WORD.findall(column)).lower()))
+def _split_of_table(name: str) -> str | None:
+    return split_in(name) or ("test" if TEST_TABLE.search(name) else None)
+
+
+def _is_split_word(cell: str) -> bool:
+    return "".join(filter(str.isalpha, cell)).lower() in SPLIT_WORDS
+
+
+def _is_named(pattern: re.Pattern[str], column: str) -> bool:
+    return bool(pattern.fullmatch(" ".join(WORD.findall(column)).lower()))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fl_lightning._base.limits import MAX_TABLE_BYTES, MAX_WORKBOOK_CELLS, require_unpacked_within
+from fl_lightning.data.split_names import split_in
 from fl_lightning.data.tables.reading import Reading
 from fl_lightning.errors import InputError, first_line, listing, require
 
@@ -33,7 +34,21 @@ def workbook_readings(path: Path, sheet: str | None) -> Iterator[list[Reading]]:
             else:
                 chosen = [one for one in book.worksheets if one.title.lower() == sheet.lower()]
                 require(chosen, f"{path} has no sheet {sheet!r}, only {listing(book.sheetnames)}")
-            yield [Reading(partial(_records, path, one), sheet=one.title) for one in chosen]
+            yield [
+                Reading(partial(_records, path, one), sheet=one.title, note=_unread(book, one))
+                for one in chosen
+            ]
+
+
+def _unread(book: Any, sheet: Any) -> str:
+    """A note on an official split in another sheet."""
+    others = [repr(name) for name in book.sheetnames if split_in(name) in ("val", "test")]
+    if not others or split_in(sheet.title) in ("val", "test"):
+        return ""
+    return (
+        f"The sheet {listing(others)} looks like an official split, and is not read: to use it, "
+        "save it as a table of its own, for data.source.test_path or val_path"
+    )
 
 
 @contextmanager
