@@ -125,7 +125,9 @@ class MadeUpClinic(MadeUp):
         self.patients = np.array([f"p{row // 2}" for row in rows])
         self.sites = np.array(sites)[rows // 2 * 2 * len(sites) // images]
         self.sexes = np.array(["F", "M"])[rows // 2 % 2]
-        write_csv(Path("t.csv"), [{"image": f"{r}.png", "sex": self.sexes[r]} for r in rows])
+        write_csv(
+            Path("t.csv"), [{"image": f"{r}.png", "label": 0, "sex": self.sexes[r]} for r in rows]
+        )
         self.config["data"]["source"] = {
             "class_path": "fl_lightning.data.ImageTable",
             "init_args": {"path": str(Path("t.csv").absolute()), "classes": self.classes},

@@ -19,6 +19,7 @@ axes:
     mildest: {}
     harshest: {data.partition.alpha: 0.9, data.partition.p: 0.8, data.partition.decay: 0.551}
     centralised: {config: method/centralized}
+seeds: [0, 1]
 
 report:
   baseline:

@@ -339,6 +339,7 @@ def test_the_process_prints_that_line_alone_and_fails():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_on_a_terminal_with_a_backbone_from_the_current_folder(monkeypatch, tmp_path):
     Path("own_net.py").write_text(
         "from torch import nn\n"

@@ -135,6 +135,7 @@ def run_id(folder):
 
 
 @pytest.mark.parametrize("named", [["--trainer.run_dir=runs/original"], []])
+@pytest.mark.thorough
 def test_the_config_of_a_copy_continues_the_copy(named):
     options = [*TINY, "--trainer.devices=1", "--config=method/fedala"]
     cli("fit", *options, *named, "--trainer.rounds=2")

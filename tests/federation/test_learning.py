@@ -51,6 +51,7 @@ def test_the_ordinal_protocol_runs_on_a_csawm_tree():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_ordinal_protocol_starts_from_weights_on_the_hub(knees):
     """The one test that may fetch something: these weights, once."""
     try:

@@ -32,6 +32,7 @@ def test_a_failure_does_not_stop_the_next_step(steps):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_step_that_runs_out_of_time_keeps_its_rows_and_leaves_no_process(steps):
     stubborn = (
         "import json, os, signal, time; signal.signal(signal.SIGINT, signal.SIG_IGN)\n"

@@ -138,7 +138,11 @@ def test_runs_of_the_first_release_gain_what_their_predictions_allow():
     ("change", "arguments", "message"),
     [
         (lambda: Path("t.csv").unlink(), ["--by=sex"], r"t\.csv, which is no longer there"),
-        (lambda: Path("t.csv").write_text("image,sex\n0.png,F"), ["--by=sex"], "no longer lists"),
+        (
+            lambda: Path("t.csv").write_text("image,label,sex\n0.png,0,F"),
+            ["--by=sex"],
+            "no longer lists",
+        ),
         (list, ["--by=age"], "report.by: age cannot be read"),
         (list, ["--referral=0"], "0 is not one of the grades above the lowest: 1, 2"),
         (list, ["--metrics=ppv_ge_7"], "ppv_ge_7 is not one of"),

@@ -69,6 +69,7 @@ def test_other_ends_of_a_worker_get_one_line(mishap, rank, cause):
         ("--trainer.run_dir=other", "has a run folder named other, but"),
     ],
 )
+@pytest.mark.thorough
 def test_nodes_with_different_commands_are_refused(option, difference):
     first, second = by_hand()
     with running(TWO_NODES, first) as (one,), running([*TWO_NODES, option], second) as (other,):

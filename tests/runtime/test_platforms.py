@@ -54,6 +54,7 @@ def test_only_macos_starts_workers_without_forking(system):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_workers_that_are_not_forked_give_the_same_bits(monkeypatch):
     monkeypatch.setattr(forking, "FORKS", False)
     fit("one")

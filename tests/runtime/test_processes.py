@@ -85,6 +85,7 @@ def test_a_signalled_run_ends_whole_and_resumes_with_the_same_bits(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGUSR1, thorough(signal.SIGINT)])
+@pytest.mark.thorough
 def test_a_signal_to_the_whole_group_leaves_no_process(undisturbed, number):
     in_the_background = ["sh", "-c", 'trap "" INT; exec "$@"', "sh", COMMAND]
     with started(*in_the_background, *FIT, "--trainer.devices=2", HOLD_ROUND="3") as process:
@@ -143,6 +144,7 @@ def test_tasks_with_the_variables_of_srun(undisturbed):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_two_runs_under_one_job_id_with_the_port_taken(undisturbed):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         job = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "1", "MASTER_ADDR": "127.0.0.1"}
@@ -158,6 +160,7 @@ def test_two_runs_under_one_job_id_with_the_port_taken(undisturbed):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_torchrun(undisturbed):
     options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     together(([BIN / "torchrun", *options, "-m", "fl_lightning", *FIT], {}))
@@ -203,6 +206,7 @@ except Exception:
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_script_needs_no_main_guard_runs_once_and_keeps_its_own_multiprocessing():
     Path("script.py").write_text(SCRIPT)
     deep = Path("a-temporary-folder-too-deep-for-a-socket" * 3).absolute()

@@ -166,6 +166,7 @@ def test_sync_uploads_in_order_what_has_not_arrived_and_nothing_else(server, mon
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_sync_fails_for_each_run_that_is_refused_and_keeps_it_waiting(server, monkeypatch, capsys):
     refusals = {"Status denied": 403, "Bucket deleted": 409, "rows/file": 403, "upload/files": 403}
     ids = ("denied", "deleted", "rows", "files", "fine")

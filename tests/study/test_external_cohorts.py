@@ -10,6 +10,7 @@ from fl_lightning.errors import InputError
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_cohort_that_is_added_or_changed_is_scored_without_training_again():
     write_folders("oslo", "012", splits=[""])
     axes = {"config": ["method/fedavg", "method/localonly"]}

@@ -38,6 +38,7 @@ def wait_for(*files):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_an_array_with_two_ranks_a_task_of_which_one_is_warned(cluster, capsys, without_figures):
     folder = Path(ODD)
     # The last task has the array's own job id, which a careless requeue would name.

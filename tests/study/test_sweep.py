@@ -209,6 +209,7 @@ def test_what_only_the_data_or_the_set_up_reveals_is_refused_first(setting, mess
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGTERM, thorough(signal.SIGKILL)], ids=["term", "kill"])
+@pytest.mark.thorough
 def test_an_ended_sweep_leaves_no_process_and_goes_on_later(ending, capsys, without_figures):
     write_study(**{"trainer.callbacks+": "toys.Fault", "trainer.devices": 1})
     with started(COMMAND, "sweep", "s.yaml", HOLD_ROUND="2", DISGUISE="1") as process:
@@ -226,6 +227,7 @@ def test_an_ended_sweep_leaves_no_process_and_goes_on_later(ending, capsys, with
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_run_without_its_resume_state_is_still_whole(capsys, without_figures):
     stages = {"config": ["method/moon", "method/fedfed"], "trainer.callbacks.FedFed.rounds": 1}
     write_study(**stages, **{"trainer.devices": 1})
