@@ -127,7 +127,8 @@ def test_a_run_in_colour_is_tested_used_and_exported_there_and_on_a_cpu():
 @pytest.mark.parametrize("name", metrics.__all__)
 def test_a_metric_stays_on_the_gpu(name):
     labels = torch.arange(12) % 3
-    expected = getattr(metrics, name)(3)(labels.flip(0), labels)
-    found = getattr(metrics, name)(3).to("cuda")(labels.flip(0).cuda(), labels.cuda())
+    preds = torch.eye(3)[labels.flip(0)]
+    expected = getattr(metrics, name)(3)(preds, labels)
+    found = getattr(metrics, name)(3).to("cuda")(preds.cuda(), labels.cuda())
     assert found.is_cuda
     torch.testing.assert_close(found.cpu(), expected)

@@ -43,7 +43,13 @@ HEADLINES = {
         ("partition=mildest", "Binomial"),
         ("partition=mildest", "CrossEntropy"),
     ),
-    "A pretrained ResNet-18 at 128×128, one seed": ("", "AMAE", ()),
+    "A pretrained ResNet-18 at 128×128": (
+        "",
+        "AMAE",
+        ("Mildest",),
+        ("Harshest",),
+        ("Centralised",),
+    ),
     "Clients lack grades": (
         "",
         "AMAE",

@@ -159,6 +159,7 @@ def test_a_bad_study_is_refused_before_anything_starts(text, message):
 
 SIZES = {
     "study/cifar-cpu": 36,
+    "study/finetune": 6,
     "study/imbalance": 96,
     "study/imbalance-everyone": 96,
     "study/knees": 81,
