@@ -292,7 +292,7 @@ def _checkpoint_options(command: str, chosen: Namespace) -> list[str]:
     stored = load_model_checkpoint(absolute(path), chosen.get("client"))["config"]
     trainer = {key: value for key, value in stored["trainer"].items() if key in DECIDE_THE_BITS}
     config = stored | {"trainer": trainer}
-    if command == "export" or command == "predict" or chosen.get("images"):
+    if command in ("predict", "export") or chosen.get("images"):
         del config["data"]
     return ["--config", as_yaml(config)]
 

@@ -52,6 +52,16 @@ def test_a_stored_run_is_tested_and_used(capsys):
 
 
 @pytest.mark.usefixtures("stored")
+def test_a_stored_run_gains_its_calibration_without_training():
+    before, weights = rows(), results()["weights_sha256"]
+    Path("run/results.json").unlink()
+    here = ["--data.source.path=labels.csv", "--trainer.accelerator=cpu", "--trainer.devices=1"]
+    cli("fit", "--config=run/config.yaml", *here, "--trainer.run_dir=run")
+    assert (rows(), results()["weights_sha256"]) == (before, weights)
+    assert checkpoint(name="best")["calibration"] == results()["calibration"]
+
+
+@pytest.mark.usefixtures("stored")
 def test_a_stored_run_resumes_with_its_state():
     before = rows()
     here = ["--data.source.path=labels.csv", "--trainer.rounds=3", "--trainer.accelerator=cpu"]

@@ -128,7 +128,7 @@ ALIASES = "slurm:\n  a0: &a0 [x, x]\n" + "".join(
         ("axes: {m: {a: }}\nexclude: {m: b}", "exclude: m has no value b"),
         ("axes: {m: {a: }}\nexclude: {m: a}", "exclude leaves no runs"),
         ("axes: {m: {a: }}\nreport: {baseline: {n: a}}", "there is no axis n"),
-        ("report: {metrics: f1}", "f1 is not one of"),
+        ("report: {metrics: dice}", "dice is not one of"),
         ("trainer.callbacks.MOON.mu: 1", "no run has the callback MOON"),
         ("config: method/moon\ntrainer.callbacks.MOON.m: 1", "unknown option"),
         ("config: study/ordinal", "is a study"),
