@@ -41,7 +41,7 @@ floors:
 	test -x $(FLOORS)/bin/pip || $(PYTHON) -m venv $(FLOORS)
 	$(FLOORS)/bin/python tests/floors.py > $(FLOORS)/floors.txt
 	$(FLOORS)/bin/pip install $(PIP_FLAGS) --only-binary :all: \
-	  --constraint $(FLOORS)/floors.txt --editable '.[dev]'
+	  --requirement $(FLOORS)/floors.txt --editable .
 	$(FLOORS)/bin/pytest -n 2 --dist worksteal $(addprefix tests/, \
 	  cli data inference models tracking test_metrics.py callbacks/test_fedfed.py \
 	  project/test_compatibility.py report/test_report.py runtime/test_processes.py \

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pytest
 import safetensors.torch
 import torch
 
@@ -19,8 +20,7 @@ ARCHITECTURES = {
 
 def save_transformer(kind="ViT", folder="hf", **processor):
     """Returns the classifier that was saved."""
-    import transformers
-
+    transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
     config = getattr(transformers, f"{kind}Config")(**ARCHITECTURES[kind])
     model = transformers.AutoModelForImageClassification.from_config(config).eval()

@@ -65,6 +65,8 @@ def test_frozen_layers_keep_their_weights_and_statistics_and_are_not_sent():
     ],
 )
 def test_a_setting_that_would_do_nothing_is_refused(settings, message):
+    if "lora_rank" in settings:
+        pytest.importorskip("peft")
     with pytest.raises(InputError, match=message):
         built(tiny_model(**settings))
 
@@ -79,6 +81,7 @@ def test_a_subclasss_own_layers_can_be_frozen():
 
 
 def test_adapters_start_as_the_backbone_and_train_alone():
+    pytest.importorskip("peft")
     start, images = built(tiny_model(lora_rank=2, freeze=["backbone."])), torch.rand(2, 1, 12, 12)
     torch.testing.assert_close(start(images), built(tiny_model())(images))
     fit(model=tiny_model(lora_rank=2), rounds=1)
@@ -88,6 +91,7 @@ def test_adapters_start_as_the_backbone_and_train_alone():
 
 
 def test_a_layer_whose_weight_alone_is_read_gets_no_adapter():
+    pytest.importorskip("peft")
     attention = nn.TransformerEncoderLayer(12, 2, 8, batch_first=True)
     model = built(Client(nn.Sequential(nn.Flatten(1, 2), attention), lora_rank=2)).train()
     model(torch.rand(2, 1, 12, 12)).sum().backward()
@@ -104,6 +108,7 @@ def test_group_norm_keeps_the_activation_of_timms_layers():
 
 
 def test_a_users_network_serves_one_setting_after_another():
+    pytest.importorskip("peft")
     settings = {"lora_rank": 2, "norm": "group", "freeze": ["head.linear.bias"]}
     model = Client(net := plain(), **settings)
     first = fit("first", model, rounds=1)
@@ -282,6 +287,7 @@ def test_a_frozen_layer_that_is_updated_by_hand_is_averaged():
 
 
 def test_adapters_on_layers_with_a_fast_path():
+    pytest.importorskip("peft")
     model = Client(ConvNet(), lora_rank=2)
     model.build((3, 32, 32), 5, seed=0)
     model(torch.rand(32, 3, 32, 32)).sum().backward()

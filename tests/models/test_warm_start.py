@@ -33,6 +33,7 @@ def test_the_head_is_taken_only_if_it_is_the_same(capsys):
 
 
 def test_adapters_are_added_kept_or_merged():
+    pytest.importorskip("peft")
     fit("a", trained := tiny_model(lora_rank=2), rounds=1)
     for rank in (None, 2, 3):
         model = built(tiny_model(init_from="a", lora_rank=rank))
