@@ -92,7 +92,9 @@ def test_windows_gets_one_line(monkeypatch):
 def test_the_floors_exclude_releases_that_are_known_to_fail():
     failing = {
         "torch": "2.6.0",
-        "jsonargparse": "4.49.0",
+        "jsonargparse": "4.51.0",
+        "numpy": "2.0.0",
+        "pillow": "11.0.0",
         "lightning-utilities": "0.11.9",
         "wandb-workspaces": "0.4.3",
         "pydicom": "3.0.0",
