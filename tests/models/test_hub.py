@@ -116,6 +116,7 @@ def test_a_run_needs_the_pretrained_weights_only_at_its_start():
 @pytest.mark.thorough
 @pytest.mark.parametrize("backbone", ["Timm", "Transformers"])
 def test_the_export_is_the_model_with_its_own_normalisation(backbone):
+    pytest.importorskip("peft")
     (save_timm if backbone == "Timm" else save_transformer)(folder="saved")
     options = [one for one in TINY if not one.startswith("--model")]
     options += [
@@ -150,6 +151,7 @@ def test_timms_resnet_from_the_hub_is_timms_own(reference_data):
 
 @pytest.mark.thorough
 def test_dinov2_with_lora_sends_its_adapters_and_head_alone(reference_data):
+    pytest.importorskip("peft")
     model = Client(Transformers("facebook/dinov2-small"), lora_rank=8)
     fit(model=model, rounds=1)
     # Twelve blocks of four square layers and two wide ones, the patches' layer, and the head.

@@ -121,6 +121,7 @@ def test_a_users_network_serves_one_setting_after_another():
 
 @pytest.mark.thorough
 def test_weights_that_the_user_loads_into_adapters_stay():
+    pytest.importorskip("peft")
     fit(model=(model := Client(plain(), lora_rank=2)), rounds=1)
     model.load_state_dict(trained := deepcopy(model.state_dict()))
 
@@ -256,6 +257,8 @@ def test_every_method_trains_in_part_and_resumes_or_refuses(name, frozen):
         model = tiny_model(freeze=[frozen]) if frozen else tiny_model(lora_rank=2)
         fit(folder, model, rounds=rounds, callbacks=made(name))
 
+    if not frozen:
+        pytest.importorskip("peft")
     if name in REFUSED[frozen]:
         with pytest.raises(InputError, match=f"^{name} "):
             run("run", 1)
