@@ -38,9 +38,11 @@ def test_a_users_network_resumes_if_it_shows_the_logged_loss(capsys):
     fit("whole", own())
     fit("run", own(), rounds=2)
     as_first_stored("run")
+    # After two rounds, a milder change can leave the loss within the tolerance.
+    other = partial(nn.LeakyReLU, -10.0)
     for rounds in (2, 3):
         with pytest.raises(InputError, match="not the model that was trained"):
-            fit("run", own(nn.Tanh), rounds=rounds)
+            fit("run", own(other), rounds=rounds)
     fit("run", own())
     assert "has no record of its layers" in capsys.readouterr().out
     assert_same_run("run", "whole")
