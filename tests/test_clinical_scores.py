@@ -76,10 +76,11 @@ def test_each_score_is_that_of_scikit_learn_or_scipy(score, cases):
     assert all(name.endswith("_ge_severe") for name in found.keys() - expected.keys())
 
 
-def test_the_order_of_the_images_changes_no_bit():
+@BOTH_WAYS
+def test_the_order_of_the_images_changes_no_bit(score):
     cases, rng = made_up(decimals=0), np.random.default_rng(0)
     for _ in range(10):
-        assert clinical_scores(cases.subset(rng.permutation(200))) == clinical_scores(cases)
+        assert score(cases.subset(rng.permutation(200))) == score(cases)
 
 
 @BOTH_WAYS

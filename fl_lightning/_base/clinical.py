@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
 from numpy.typing import NDArray
 
 from fl_lightning._base.calibration import Calibration
@@ -38,6 +39,10 @@ class Cases:
     def subset(self, rows: NDArray | slice) -> Self:
         columns = ("labels", "predictions", "probabilities")
         return replace(self, **{name: getattr(self, name)[rows] for name in columns})
+
+    def in_fixed_order(self) -> Self:
+        """Sums round by the order of their terms, and a sorted table must give the same scores."""
+        return self.subset(np.lexsort((self.labels, *self.probabilities.T)))
 
     def names(self) -> list[str]:
         return clinical_names(self.classes, self.ordered, self.calibration is not None)

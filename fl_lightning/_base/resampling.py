@@ -26,7 +26,7 @@ MOST_WEIGHTS_AT_ONCE = 2**20
 
 
 def estimates(cases: Cases, names: Sequence[str]) -> dict[str, float]:
-    weighted = _Weighted(cases, np.ones((1, len(cases.labels))))
+    weighted = _Weighted(cases.in_fixed_order(), np.ones((1, len(cases.labels))))
     return {name: float(weighted.score(name)[0]) for name in names}
 
 

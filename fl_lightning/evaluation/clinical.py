@@ -23,8 +23,7 @@ TRUSTING: dict[str, Any] = LOCAL | {"validate_args": False}
 
 
 def clinical_scores(cases: Cases) -> dict[str, float]:
-    # Sums round by the order of their terms, and a sorted table must give the same scores.
-    cases = cases.subset(np.lexsort((cases.labels, *cases.probabilities.T)))
+    cases = cases.in_fixed_order()
     scores = _of_decisions(cases)
     # A run that has diverged has no probabilities.
     if np.isfinite(cases.probabilities).all():
