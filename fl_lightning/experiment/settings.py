@@ -52,6 +52,9 @@ ADDED_LATER = {
     ),
     **dict.fromkeys(f"model.{name}" for name in ("freeze", "lora_rank", "norm")),
     "model.projection_size": None,
+    "trainer.compile": False,
+    "data.eval_batch_size": None,
+    "data.keep_features": True,
 }
 # The same for settings that a run has only if it has their method.
 ADDED_TO_METHODS: dict[str, dict[str, Any]] = {
