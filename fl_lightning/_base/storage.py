@@ -3,9 +3,11 @@
 import pickle
 import zipfile
 from collections import OrderedDict
+from collections.abc import Callable
 from contextlib import suppress
+from io import BytesIO
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor, nn
@@ -18,12 +20,27 @@ PLAIN_TYPES = (type(None), bool, int, float, str, bytes, Tensor, nn.Parameter)
 
 
 def save_tensors(content: Any, path: Path) -> None:
+    with atomic_write(path) as file:
+        _serialise(content, file)
+
+
+def saving_tensors(content: Any, path: Path) -> Callable[[], None]:
+    """A job that writes `content` as it is now, whatever becomes of it in the meantime."""
+    _serialise(content, memory := BytesIO())
+
+    def write() -> None:
+        with atomic_write(path) as file:
+            file.write(memory.getbuffer())
+
+    return write
+
+
+def _serialise(content: Any, file: BinaryIO) -> None:
     # The checksums show damage later on, and a script may have switched them off.
     was_on = torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(True)
     try:
-        with atomic_write(path) as file:
-            torch.save(content, file)
+        torch.save(content, file)
     finally:
         torch.serialization.set_crc32_options(was_on)
 

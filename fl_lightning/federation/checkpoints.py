@@ -7,11 +7,13 @@ from typing import Any
 
 from fl_lightning._base.files import atomic_write, partial_of, writing
 from fl_lightning._base.formats import FORMAT_VERSION, require_known_format
-from fl_lightning._base.storage import load_tensors, require_intact, save_tensors
+from fl_lightning._base.storage import load_tensors, require_intact, save_tensors, saving_tensors
 from fl_lightning.errors import require
 from fl_lightning.federation.client_state import ClientStates, Manifest, StateFile
 
 Checkpoint = dict[str, Any]
+
+STAMP = {"format_version": FORMAT_VERSION}
 
 
 def load_checkpoint(path: Path) -> Checkpoint:
@@ -23,7 +25,7 @@ def load_checkpoint(path: Path) -> Checkpoint:
 
 
 def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
-    save_tensors({"format_version": FORMAT_VERSION} | checkpoint, path)
+    save_tensors(STAMP | checkpoint, path)
 
 
 def files_named_by(checkpoint: Checkpoint) -> set[StateFile]:
@@ -34,6 +36,10 @@ def files_named_by(checkpoint: Checkpoint) -> set[StateFile]:
         for owner, rounds in manifest.items()
         for client, round in rounds.items()
     }
+
+
+def _is_best(checkpoint: Checkpoint) -> bool:
+    return checkpoint["best"]["round"] == checkpoint["round"]
 
 
 class Checkpoints:
@@ -49,27 +55,41 @@ class Checkpoints:
         """Finish what a kill interrupted after the last commit, and drop what came later."""
         with writing(self.best):
             if checkpoint:
-                self._keep_if_best(checkpoint)
+                if _is_best(checkpoint):
+                    self._keep_as_best()
                 self._named = files_named_by(checkpoint)
             self._states.delete_all_but(self._named)
 
     def commit(self, checkpoint: Checkpoint) -> None:
         save_checkpoint(checkpoint, self.last)
-        with writing(self.best):
-            self._keep_if_best(checkpoint)
-            named_before, self._named = self._named, files_named_by(checkpoint)
-            self._states.delete(named_before - self._named)
+        self._settle(_is_best(checkpoint), files_named_by(checkpoint))
+
+    def commit_behind(self, checkpoint: Checkpoint) -> None:
+        """The same steps in the same order, which are done once the states' writer is."""
+        write = saving_tensors(STAMP | checkpoint, self.last)
+        is_best, named = _is_best(checkpoint), files_named_by(checkpoint)
+
+        def commit() -> None:
+            write()
+            self._settle(is_best, named)
+
+        self._states.writer.submit(commit)
 
     def add_to_best(self, entries: Checkpoint, is_last: bool) -> None:
         checkpoint = load_checkpoint(self.best) | entries
         save_checkpoint(checkpoint, self.last if is_last else self.best)
-        if is_last:
+        if is_last and _is_best(checkpoint):
             with writing(self.best):
-                self._keep_if_best(checkpoint)
+                self._keep_as_best()
 
-    def _keep_if_best(self, checkpoint: Checkpoint) -> None:
-        if checkpoint["best"]["round"] != checkpoint["round"]:
-            return
+    def _settle(self, is_best: bool, named: set[StateFile]) -> None:
+        with writing(self.best):
+            if is_best:
+                self._keep_as_best()
+            named_before, self._named = self._named, named
+            self._states.delete(named_before - named)
+
+    def _keep_as_best(self) -> None:
         link = partial_of(self.best)
         link.unlink(missing_ok=True)
         try:

@@ -75,8 +75,14 @@ class GlobalModel:
     @torch.no_grad()
     def parameter_change(self) -> Tensor:
         change = torch.empty_like(self.flat)
-        torch._foreach_copy_(list(self._views(change).values()), list(self._live.values()))
-        return change.sub_(self.flat)
+        views = self._views(change)
+        if change.is_cuda:
+            torch._foreach_copy_(list(views.values()), list(self._live.values()))
+            return change.sub_(self.flat)
+        # One pass through memory, where a GPU would pay for a launch for each tensor.
+        for name, tensor in self._live.items():
+            torch.sub(tensor, self.parameters[name], out=views[name])
+        return change
 
     def buffer_change(self) -> Tensor:
         """In float64, so that rounding cannot take a variance that has shrunk below zero."""

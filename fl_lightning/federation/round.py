@@ -203,6 +203,7 @@ class FederatedRound(Round):
                 visit.optimizer.state.clear()
             left = (changes, trainer.global_step) if client == first else None
             own[client] = result, visit.saved, stops, left, (visit.sent_bytes, visit.sent_peak)
+        context.states.writer.wait()
         outcomes = context.workers.gather(own)
         for client, (_, saved, stops, left, _) in outcomes.items():
             for owner in saved:

@@ -28,12 +28,16 @@ from fl_lightning.federation.soundness import hash_products, sound_best, sound_c
 from fl_lightning.runtime import slurm
 from fl_lightning.runtime.hardware import device_name
 from fl_lightning.runtime.kernels import kernels_in_use
-from fl_lightning.tracking.history import History, sealed
+from fl_lightning.tracking.history import History, Row, sealed
 from fl_lightning.tracking.loggers import RunLoggers
 from fl_lightning.tracking.progress import RoundProgress
 from fl_lightning.tracking.wandb_run import WandBRun
 
 FOR_RECOVERY = ("round", "best", "client_state")
+# A checkpoint is written behind the next round, unless it is too small to matter, or rounds are so
+# long that waiting costs nothing. A round is shown and logged only once it is committed.
+LEAST_BYTES_BEHIND = 2**20
+LONGEST_ROUND_BEHIND_SECONDS = 30
 
 
 class StageRun:
@@ -92,6 +96,7 @@ class StageRun:
         on_commit: Callable[[], None],
     ) -> None:
         stage, workers = self.context.stage, self.context.workers
+        writer = self.context.states.writer
         with ExitStack() as stack:
             ordered = self.header["ordered"]
             progress = RoundProgress(stage.name, self.round, stage.rounds, monitor, ordered)
@@ -102,24 +107,40 @@ class StageRun:
                     say(f"Resuming the {stage.name} stage after round {self.round}")
                 if not self.finished:
                     stack.enter_context(progress)
+            unannounced: list[Row] = []
+
+            def announce() -> None:
+                while unannounced and not writer.has_failed:
+                    loggers.log(stage.name, row := unannounced.pop(0))
+                    if wandb_run:
+                        wandb_run.log(stage.name, row)
+                        progress.show(row)
+
+            stack.callback(announce)
+            stack.enter_context(writer)
             while not self.finished:
-                round = FederatedRound(self.context, self._clients, self.round + 1)
-                round.run(self.selection)
-                if self.privacy:
-                    require_no_kept_tensors(self.context.trainer.carried)
-                self.round, self.stopped = round.number, round.stopped
-                workers.on_main(partial(self._commit, round.metrics, on_commit))
-                self.context.trainer.remember(round.metrics)
+                row = self._next_round()
+                writer.wait()
+                announce()
+                is_behind = workers.on_main(partial(self._commit, row, on_commit))
+                self.context.trainer.remember(row)
                 slurm.progress.set()
-                loggers.log(stage.name, round.metrics)
-                if wandb_run:
-                    wandb_run.log(stage.name, round.metrics)
-                    progress.show(round.metrics)
+                unannounced.append(row)
+                if not is_behind:
+                    announce()
 
     def restore_best(self, run: Experiment, selected: int) -> None:
         if selected != self.round:
             on_main = self.context.workers.on_main
             self._restore(on_main(partial(sound_best, self._folder, run, selected)))
+
+    def _next_round(self) -> Row:
+        round = FederatedRound(self.context, self._clients, self.round + 1)
+        round.run(self.selection)
+        if self.privacy:
+            require_no_kept_tensors(self.context.trainer.carried)
+        self.round, self.stopped = round.number, round.stopped
+        return round.metrics
 
     def _last(self, run: Experiment, least_rounds: int) -> Checkpoint | None:
         checkpoint = sound_checkpoint(self._folder, run, self.context.states, least_rounds)
@@ -167,7 +188,8 @@ class StageRun:
         self.selection.best_round, self.selection.best_value = best["round"], best["value"]
         self._best_client_state = best["client_state"]
 
-    def _commit(self, row: dict[str, Any], on_commit: Callable[[], None]) -> None:
+    def _commit(self, row: dict[str, Any], on_commit: Callable[[], None]) -> bool:
+        """Says whether the checkpoint is still being written."""
         context, selection = self.context, self.selection
         callbacks = {
             name_of(callback): callback.state_dict() for callback in context.stage.callbacks
@@ -182,24 +204,29 @@ class StageRun:
         on_commit()
         aside = context.global_model.aside
         leaves_products = self.finished and context.stage.name != "main"
-        self.checkpoints.commit(
-            {
-                **model_entries(context.module, context.trainer),
-                **({"trained_parameters": to_host(aside)} if aside else {}),
-                **self.header,
-                **self._hardware(),
-                "round": self.round,
-                "stopped": self.stopped,
-                "seal": self._seal,
-                "files": hash_products(self._folder) if leaves_products else {},
-                **proof_of(context.module, self.header),
-                **selection.state_dict(),
-                "callbacks": to_host(callbacks),
-                "client_state": context.states.manifest,
-                "best": {
-                    "round": selection.best_round,
-                    "value": selection.best_value,
-                    "client_state": self._best_client_state,
-                },
-            }
+        checkpoint = {
+            **model_entries(context.module, context.trainer),
+            **({"trained_parameters": to_host(aside)} if aside else {}),
+            **self.header,
+            **self._hardware(),
+            "round": self.round,
+            "stopped": self.stopped,
+            "seal": self._seal,
+            "files": hash_products(self._folder) if leaves_products else {},
+            **proof_of(context.module, self.header),
+            **selection.state_dict(),
+            "callbacks": to_host(callbacks),
+            "client_state": context.states.manifest,
+            "best": {
+                "round": selection.best_round,
+                "value": selection.best_value,
+                "client_state": self._best_client_state,
+            },
+        }
+        is_behind = (
+            not self.finished
+            and row["round_seconds"] <= LONGEST_ROUND_BEHIND_SECONDS
+            and sum(one.nbytes for one in context.global_model.named.values()) >= LEAST_BYTES_BEHIND
         )
+        (self.checkpoints.commit_behind if is_behind else self.checkpoints.commit)(checkpoint)
+        return is_behind

@@ -1,7 +1,7 @@
 """Combining the cohort's updates, with the same bits however they were dealt to workers.
 
 Floating-point addition depends on its order, and integer addition does not. So each weighted
-update is rounded to fixed point, and added to a running int64 sum.
+update is rounded to fixed point, and added to a running sum of integers.
 """
 
 import math
@@ -15,6 +15,10 @@ from fl_lightning.runtime.workers import Workers
 
 SCALE = 2.0**40
 RANGE = 2.0**62 / SCALE
+# Whole numbers below this add up exactly in float64 too, which is nearly twice as fast on a CPU.
+EXACT_AS_FLOATS = 2.0**52
+# What a CPU's cache holds, with its temporaries.
+VALUES_AT_A_TIME = 2**16
 
 
 def buffer_weights(weights: Mapping[int, float]) -> dict[int, float]:
@@ -35,25 +39,45 @@ class UpdateSum:
         self._weights = weights
         self._buffer_weights = buffer_weights(weights)
         self._sizes = [parameters, buffers]
-        self._total = torch.zeros(parameters + buffers, dtype=torch.int64, device=device)
+        dtype = torch.float64 if device.type == "cpu" else torch.int64
+        self._total = torch.zeros(parameters + buffers, dtype=dtype, device=device)
+        self._bound = 0.0
 
     def add(self, client: int, parameter_change: Tensor, buffer_change: Tensor) -> float:
         """Returns the most that this client adds to any coordinate, for `check_range`."""
-        peaks = []
         changes = (parameter_change, buffer_change)
-        weights = (self._weights[client], self._buffer_weights[client])
-        for total, change, weight in zip(
-            self._total.split(self._sizes), changes, weights, strict=True
+        factors = (self._weights[client] * SCALE, self._buffer_weights[client] * SCALE)
+        extremes = [
+            (torch.stack(change.aminmax()) * factor).double()
+            for change, factor in zip(changes, factors, strict=True)
+            if change.numel()
+        ]
+        peak = torch.cat(extremes).abs().max().item()
+        self._bound += peak + 1
+        if not self._bound < EXACT_AS_FLOATS:
+            self._as_integers()
+        for total, change, factor in zip(
+            self._total.split(self._sizes), changes, factors, strict=True
         ):
-            if change.numel():
-                scaled = change * (weight * SCALE)
-                peaks += [extreme.abs().double() for extreme in scaled.aminmax()]
-                total += scaled.round_().long()
-        return torch.stack(peaks).max().item() / SCALE
+            for some, more in zip(_pieces(total), _pieces(change), strict=True):
+                some.add_((more * factor).round_().to(total.dtype))
+        return peak / SCALE
 
     def reduce(self, workers: Workers) -> tuple[Tensor, Tensor]:
+        self._as_integers()
         parameters, buffers = workers.sum(self._total).split(self._sizes)
         return parameters.float().div_(SCALE), buffers.double().div_(SCALE)
+
+    def _as_integers(self) -> None:
+        """In the same memory."""
+        if self._total.is_floating_point():
+            for some in _pieces(self._total):
+                some.view(torch.int64).copy_(some.long())
+            self._total = self._total.view(torch.int64)
+
+
+def _pieces(flat: Tensor) -> tuple[Tensor, ...]:
+    return flat.split(VALUES_AT_A_TIME) if flat.device.type == "cpu" else (flat,)
 
 
 class SentSums:

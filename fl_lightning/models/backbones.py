@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fl_lightning._base.building import Buildable, made_by_build
 from fl_lightning._base.files import absolute
 from fl_lightning.errors import require, require_at_least, require_share
+from fl_lightning.models.fourier import FourierConv2d
 from fl_lightning.models.narrow_maps import guard_narrow_maps
 from fl_lightning.models.pretrained import fetch_weights, load_weights, names_a_file
 from fl_lightning.models.winograd import use_winograd
@@ -142,7 +143,7 @@ class ConvNet(Backbone):
             height, width = (height - 5) // 2, (width - 5) // 2
         layers += [nn.Flatten(), nn.Linear(64 * height * width, 384), nn.ReLU()]
         self.layers = nn.Sequential(*layers, nn.Linear(384, 192), nn.ReLU())
-        use_winograd(self)
+        self.layers[3].__class__ = FourierConv2d
 
     def forward(self, images: Tensor) -> Tensor:
         # The first pooling never reads what an even side's last row or column would give.

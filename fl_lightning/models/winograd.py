@@ -2,8 +2,8 @@
 
 Winograd's F(m, r) gets m outputs of an r-tap filter from m + r − 1 products, by evaluating at that
 many points and interpolating (Lavin and Gray, 2016). In two dimensions that saves a factor of 4 to
-4.6, and all the work is matrix products, whose gradients PyTorch has. The relative error is about
-3e-6, against 5e-7 for a direct convolution in float32.
+4.6, and all the work is matrix products. The relative error is about 3e-6, against 5e-7 for a
+direct convolution in float32.
 """
 
 from functools import cache
@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+
+from fl_lightning.models.products import Products, constant
 
 POINTS = (0, 1, -1, 0.5, -2, 2)
 # Outside these, the transforms cost more than they save.
@@ -69,11 +71,13 @@ def convolve(images: Tensor, weight: Tensor, padding: int, tile: int) -> Tensor:
     columns_in, columns_out = _transforms(tile, taps, width, padding)
     down = len(rows_in) // points
 
-    kernels = _kernel_transform(tile, taps) @ weight.permute(2, 3, 0, 1).reshape(taps**2, -1)
+    # Filter by filter, which copies nothing if the channels are last.
+    taps_of = weight.permute(0, 2, 3, 1).flatten(1, 2)
+    kernels = torch.bmm(_kernel_transform(tile, taps).expand(filters, -1, -1), taps_of)
     values = _both_ways(rows_in, columns_in, images.permute(2, 3, 0, 1))
     # From (point, tile down, point, tile across) to one matrix product for each pair of points.
     values = values.view(points, down, points, -1).transpose(1, 2).reshape(points**2, -1, channels)
-    products = torch.bmm(values, kernels.view(points**2, filters, channels).mT)
+    products = Products.apply(values, kernels.transpose(0, 1))
     products = products.view(points, points, down, -1).transpose(1, 2)
     outputs = _both_ways(rows_out, columns_out, products)
     outputs = outputs.view(len(rows_out), len(columns_out), count, filters).permute(2, 3, 0, 1)
@@ -97,21 +101,15 @@ def _transforms(tile: int, taps: int, side: int, padding: int) -> tuple[Tensor, 
         inward[:, number, start : start + points] = np.linalg.inv(_powers(points, points)).T
         outward[start : start + tile, :, number] = _powers(points, tile).T
     inward = inward.reshape(points * tiles, -1)[:, padding : padding + side]
-    return _constant(inward), _constant(outward.reshape(-1, points * tiles)[:outputs])
+    return constant(inward), constant(outward.reshape(-1, points * tiles)[:outputs])
 
 
 @cache
 def _kernel_transform(tile: int, taps: int) -> Tensor:
     one_way = _powers(tile + taps - 1, taps)
-    return _constant(np.kron(one_way, one_way))
+    return constant(np.kron(one_way, one_way))
 
 
 def _powers(points: int, terms: int) -> NDArray:
     """Evaluates a polynomial at the points, of which the last is infinity."""
     return np.vstack([np.vander(POINTS[: points - 1], terms, increasing=True), np.eye(terms)[-1]])
-
-
-@torch.inference_mode(False)
-def _constant(values: NDArray) -> Tensor:
-    """It is kept for later calls, which may need gradients even if this one does not."""
-    return torch.tensor(values, dtype=torch.float32).contiguous()
