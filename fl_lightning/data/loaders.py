@@ -65,11 +65,11 @@ class OrderedLoader:
         self._samples, self._labelled = samples, labelled
 
     def __len__(self) -> int:
-        return len(range(0, len(self._samples), self._samples.batch_size))
+        return len(range(0, len(self._samples), self._samples.eval_batch_size))
 
     def __iter__(self) -> Iterator[Batch | Tensor]:
         _require_one_process()
-        for images, labels in self._samples.batches():
+        for images, labels in self._samples.batches(self._samples.eval_batch_size):
             yield (_channels_first(images), labels) if self._labelled else _channels_first(images)
 
 

@@ -43,6 +43,7 @@ from fl_lightning.data.transforms.trial import try_transforms
 from fl_lightning.errors import InputError, require, require_at_least
 
 DECIDE_THE_IMAGES = ("source", "image_size", "channels", "cache_dir", "bit_depth", "window")
+DECIDE_THE_BATCHES = ("batch_size", "eval_batch_size", "augmentation", "sampling")
 MAX_BATCH_SIZE = 100_000_000
 
 if TYPE_CHECKING:
@@ -91,6 +92,8 @@ class FederatedData(LightningDataModule):
         sampling: shuffled gives each of a client's images once in an epoch. balanced draws as many
             images, but equally many from each class that the client holds.
         shift: ScannerShift gives each site a simulated scanner of its own. By default none.
+        eval_batch_size: Images per batch in validation, testing and prediction. By default
+            `batch_size`.
 
     Attributes:
         num_classes: The number of classes. This and the others are there after `setup`.
@@ -140,11 +143,13 @@ class FederatedData(LightningDataModule):
         on_device: bool | None = None,
         sampling: Sampling = "shuffled",
         shift: ScannerShift | None = None,
+        eval_batch_size: int | None = None,
     ) -> None:
         super().__init__()
         batch_size, test_seed = _whole("batch_size", batch_size), plain(test_seed)
         folds, fold = _whole("folds", folds), _whole("fold", fold)
-        require_at_least(1, batch_size=batch_size)
+        eval_batch_size = _whole("eval_batch_size", eval_batch_size)
+        require_at_least(1, batch_size=batch_size, eval_batch_size=eval_batch_size)
         require(
             batch_size <= MAX_BATCH_SIZE,
             f"batch_size is {batch_size:,}, and the limit is {MAX_BATCH_SIZE:,}: for one step in "
@@ -207,6 +212,7 @@ class FederatedData(LightningDataModule):
         self.on_device = plain(on_device)
         self.sampling = plain(sampling)
         self.shift = shift
+        self.eval_batch_size = eval_batch_size
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Other libraries' objects are wrapped, also when they are assigned later."""
@@ -276,7 +282,7 @@ class FederatedData(LightningDataModule):
             FederatedData.setup(self)
         device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
         # Lightning's Tuner, or a callback, may have changed these since.
-        now = {name: getattr(self, name) for name in ("batch_size", "augmentation", "sampling")}
+        now = {name: getattr(self, name) for name in DECIDE_THE_BATCHES}
         prepared = replace(cast(PreparedData, self._prepared), **now)
         return prepared.samples(split, device if device.type == "cuda" else torch.device("cpu"))
 
@@ -344,6 +350,7 @@ def prepare(
             assign_sites(data.shift, catalog, layout, natural, held_out, seed)
             if data.shift
             else None,
+            data.eval_batch_size,
         )
     except InputError:
         # Too few images may be left only because of these.

@@ -48,6 +48,7 @@ class PreparedData:
     revision: int
     sampling: Sampling = "shuffled"
     shifted: Sites | None = None
+    eval_batch_size: int | None = None
 
     def __post_init__(self) -> None:
         require(len(self.rows("train")), "the partition leaves no images to train on")
@@ -142,4 +143,5 @@ class PreparedData:
             held,
             self.sampling,
             self.shifted,
+            self.eval_batch_size,
         )

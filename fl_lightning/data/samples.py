@@ -35,6 +35,7 @@ class Feed:
     on_device: bool = False
     sampling: Sampling = "shuffled"
     shifted: Sites | None = None
+    eval_batch_size: int | None = None
 
 
 class Samples:
@@ -84,6 +85,11 @@ class Samples:
     def batch_size(self) -> int:
         """The run's `data.batch_size`."""
         return self._feed.batch_size
+
+    @property
+    def eval_batch_size(self) -> int:
+        """The run's `data.eval_batch_size`, or else its `data.batch_size`."""
+        return self._feed.eval_batch_size or self.batch_size
 
     @property
     def sampling(self) -> Sampling:

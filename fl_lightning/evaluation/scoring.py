@@ -112,15 +112,16 @@ def evaluate(
     score many small sets, pass one `scorer` for all, since setting it up takes a while.
     """
     freshly_evaluating(module)
-    size, device = min(samples.batch_size, len(samples)), workers.device
+    size, device = min(samples.eval_batch_size, len(samples)), workers.device
     starts = range(0, len(samples), size)
     own = starts[workers.rank :: workers.count] if shared else starts
     # Small results that outlive their batch would fragment the heap, by a batch's memory each.
     outputs = torch.empty(len(own), size, samples.num_classes, dtype=torch.float32, device=device)
     losses = torch.empty(len(own), dtype=torch.float32, device=device)
-    for slot, start in enumerate(own):
+    positions = np.add.outer(np.array(own, np.int64), np.arange(size))
+    batches = samples.subset(positions[positions < len(samples)]).batches(size)
+    for slot, (images, labels) in enumerate(batches):
         workers.check_alive()
-        ((images, labels),) = samples.subset(slice(start, start + size)).batches()
         with workers.fabric.autocast():
             logits = module(images).float()
         losses[slot] = module.head.loss(logits, labels) * len(labels)
