@@ -22,6 +22,7 @@ from fl_lightning.data import decoding
 from fl_lightning.errors import InputError, first_line, listing, require
 from fl_lightning.federation.checkpoints import Checkpoint
 from fl_lightning.hooks.wrapped import Wrapped, contiguous, unwrapped
+from fl_lightning.inference.checkpoint import eval_batch_size
 
 PROMISE = {
     "input": "float32 of shape (N, C, H, W), with values in [0, 1]. The program normalises them",
@@ -65,7 +66,7 @@ def export_model(
         "backbone": type(model.backbone).__name__,
         "head": type(model.head).__name__,
         "prediction": model.rule,
-        "batch_size": checkpoint["config"]["data"]["batch_size"],
+        "batch_size": eval_batch_size(checkpoint),
         "program": PROMISE,
         "calibration": fitted and asdict(fitted),
     }

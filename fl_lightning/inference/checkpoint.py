@@ -55,6 +55,11 @@ def without_python_scheduler(config: dict[str, Any]) -> dict[str, Any]:
     return config | {"model": model | {"init_args": settings} if "init_args" in model else settings}
 
 
+def eval_batch_size(checkpoint: Checkpoint) -> int:
+    data = checkpoint["config"]["data"]
+    return data.get("eval_batch_size") or data["batch_size"]
+
+
 def rebuild(cls: type[Section], checkpoint: Checkpoint, section: str) -> Section:
     settings = checkpoint["config"][section]
     if "class_path" in settings:

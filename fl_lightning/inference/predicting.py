@@ -23,6 +23,7 @@ from fl_lightning.errors import require
 from fl_lightning.evaluation.scoring import evaluate
 from fl_lightning.federation.checkpoints import Checkpoint
 from fl_lightning.federation.global_model import make_resident
+from fl_lightning.inference.checkpoint import eval_batch_size
 from fl_lightning.inference.image_notes import image_notes
 from fl_lightning.runtime.hardware import Hardware
 from fl_lightning.runtime.workers import Workers
@@ -117,7 +118,7 @@ def _grade(
         for note in image_notes(cache, names, [file for *_, file in read]):
             say(note)
         unknown = np.zeros(cache.count, dtype=np.int64)
-        batch_size = checkpoint["config"]["data"]["batch_size"]
+        batch_size = eval_batch_size(checkpoint)
         feed = Feed(cache, unknown, len(classes), batch_size, Augmentation(), workers.device)
         evaluation = evaluate(model, Samples(feed, np.arange(cache.count)), workers)
     columns = calibration.columns(evaluation.probabilities, classes) if calibration else {}

@@ -39,7 +39,7 @@ from fl_lightning.federation.lightning.stand_in import StandInTrainer
 from fl_lightning.federation.recipe import Recipe
 from fl_lightning.federation.soundness import require_scores_as_logged
 from fl_lightning.hooks import Stage
-from fl_lightning.inference.checkpoint import rebuild
+from fl_lightning.inference.checkpoint import eval_batch_size, rebuild
 from fl_lightning.inference.cohort import Cohort, Decoded
 from fl_lightning.inference.listeners import listeners, listening
 from fl_lightning.inference.score_files import Listed, ScoreFiles
@@ -88,7 +88,7 @@ class Scoring:
             notes = decoded.notes() + _notes_on_seen(decoded, checkpoint)
             say("\n".join([f"Scoring {len(rows):,} images of {cohort.images}", *notes]))
             make_resident(self.model, self.workers.device)
-            batch_size = checkpoint["config"]["data"]["batch_size"]
+            batch_size = eval_batch_size(checkpoint)
             chosen = cohort.chosen().items()
             settings = {key: str(one) if isinstance(one, Path) else one for key, one in chosen}
             about: dict[str, Any] = {

@@ -87,7 +87,7 @@ class OwnEvaluation:
     @torch.no_grad()
     def _run(self, scores: Mapping[str, float], most_batches: int | None) -> dict[str, float]:
         trainer, kind, group = self._trainer, self._kind, GROUPS[self._kind]
-        trainer.num_val_batches = [-(-len(self._samples) // self._samples.batch_size)]
+        trainer.num_val_batches = [-(-len(self._samples) // self._samples.eval_batch_size)]
         mode = "testing" if kind == "test" else "validating"
         with ExitStack() as stack:
             stack.enter_context(generators_kept())
@@ -117,7 +117,8 @@ class OwnEvaluation:
         trainer, kind, own = self._trainer, self._kind, self._trainer.lightning_module
         has_step = overrides(own, f"{kind}_step")
         step = with_index(getattr(own, f"{kind}_step")) if has_step else lambda *_: None
-        for index, batch in enumerate(islice(self._samples.batches(), most)):
+        batches = self._samples.batches(self._samples.eval_batch_size)
+        for index, batch in enumerate(islice(batches, most)):
             self._workers.check_alive()
             batch = laid_out(self._module, batch)
             logs.batch_size = len(batch[1])
