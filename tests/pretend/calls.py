@@ -24,6 +24,8 @@ class Calls(TorchFunctionMode):
             raise TypeError(f"can't convert {own} device type tensor to numpy. Use Tensor.cpu()")
         if own and name == "tolist":
             host_waits("tolist")
+        if kwargs.pop("pin_memory", False):
+            return _pinned(self.__torch_function__(func, types, args, kwargs))
         if name == "__deepcopy__":
             with meanwhile(ambient=own, quiet=True):
                 return put(func(*args, **kwargs), own)
