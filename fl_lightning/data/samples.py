@@ -12,6 +12,7 @@ from torch import Tensor
 from fl_lightning._base.transfer import to_device
 from fl_lightning.data.augmentation import Augmentation
 from fl_lightning.data.cache import ImageCache
+from fl_lightning.data.read_ahead import read_ahead
 from fl_lightning.data.sampling import Sampling, balanced_order
 from fl_lightning.data.scanning import scanned
 from fl_lightning.data.shift import Sites
@@ -105,8 +106,7 @@ class Samples:
     def batches(self, batch_size: int | None = None) -> Iterator[Batch]:
         """Every sample once, in order, without augmentation."""
         size = batch_size or self.batch_size
-        for start in range(0, len(self), size):
-            yield self._load(self._rows[start : start + size])
+        yield from self._loaded([self._rows[at : at + size] for at in range(0, len(self), size)])
 
     def num_batches(self, batch_size: int | None = None) -> int:
         """How many batches `training_batches` yields."""
@@ -128,9 +128,9 @@ class Samples:
         together = 1
         if type(self._feed.augmentation) is Augmentation:
             together = max(1, VALUES_AT_A_TIME // (size * math.prod(self._feed.cache.shape)))
-        for start in range(0, len(batches), together):
-            some = batches[start : start + together]
-            images, labels = self._load(np.concatenate(some))
+        groups = [batches[at : at + together] for at in range(0, len(batches), together)]
+        loaded = self._loaded([np.concatenate(some) for some in groups])
+        for some, (images, labels) in zip(groups, loaded, strict=True):
             images = self._feed.augmentation(images, rng)
             images = images.contiguous(memory_format=torch.channels_last)
             sizes = [len(rows) for rows in some]
@@ -140,9 +140,17 @@ class Samples:
         """A last sample on its own has no batch statistics, so it joins the batch before it."""
         return range(size, len(self) - (size > 1), size)
 
-    def _load(self, rows: NDArray) -> Batch:
+    def _loaded(self, batches: list[NDArray]) -> Iterator[Batch]:
         feed = self._feed
-        if feed.on_device:
+        if feed.device.type != "cuda" or feed.on_device or len(batches) < 2:
+            return map(self._load, batches)
+        return map(self._load, batches, read_ahead(feed.cache.pixels, batches))
+
+    def _load(self, rows: NDArray, pinned: Tensor | None = None) -> Batch:
+        feed = self._feed
+        if pinned is not None:
+            pixels = pinned.to(feed.device, non_blocking=True)
+        elif feed.on_device:
             held = feed.cache.held_on(feed.device)
             pixels = held.index_select(0, to_device(rows, feed.device))
             pixels = pixels.view(torch.uint16) if pixels.itemsize == 2 else pixels
