@@ -62,6 +62,9 @@ class StageRun:
         self.checkpoints = Checkpoints(folder, context.states)
         self._best_client_state: dict[str, dict[int, int]] = {}
         self.privacy: dict[str, Any] | None = None
+        # The hash of the frozen weights whose features the run has kept from its start.
+        self.features_of: str | None = None
+        self.after_round: Callable[[], None] = lambda: None
         self._folder, self._seal = folder, ""
         self._resumed: Checkpoint | None = None
 
@@ -140,6 +143,7 @@ class StageRun:
         if self.privacy:
             require_no_kept_tensors(self.context.trainer.carried)
         self.round, self.stopped = round.number, round.stopped
+        self.after_round()
         return round.metrics
 
     def _last(self, run: Experiment, least_rounds: int) -> Checkpoint | None:
@@ -183,6 +187,7 @@ class StageRun:
             callback.load_state_dict(move_data_to_device(state, context.workers.device))
         context.states.manifest = deepcopy(checkpoint["client_state"])
         self.round, self.stopped = checkpoint["round"], checkpoint["stopped"]
+        self.features_of = checkpoint.get("features_of")
         self.selection.load_state_dict(checkpoint)
         best = checkpoint["best"]
         self.selection.best_round, self.selection.best_value = best["round"], best["value"]
@@ -207,6 +212,7 @@ class StageRun:
         checkpoint = {
             **model_entries(context.module, context.trainer),
             **({"trained_parameters": to_host(aside)} if aside else {}),
+            **({"features_of": self.features_of} if self.features_of else {}),
             **self.header,
             **self._hardware(),
             "round": self.round,
