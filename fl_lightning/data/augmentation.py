@@ -14,6 +14,8 @@ from fl_lightning.errors import require, require_at_least, require_share
 
 RGB_TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
 YIQ_TO_RGB = np.linalg.inv(RGB_TO_YIQ)
+COLOURS = ("brightness", "contrast", "saturation", "hue")
+MOVES = ("horizontal_flip", "vertical_flip", "crop_padding", "rotation")
 
 
 class Augmentation(Configurable):
@@ -86,9 +88,9 @@ class Augmentation(Configurable):
 
     def __call__(self, images: Tensor, rng: np.random.Generator) -> Tensor:
         """Augment a batch of shape (N, C, H, W) with values in [0, 1]. Draw from `rng` alone."""
-        if self.brightness or self.contrast or self.saturation or self.hue:
+        if any(getattr(self, name) for name in COLOURS):
             images = self._jitter(images, rng)
-        if self.horizontal_flip or self.vertical_flip or self.crop_padding or self.rotation:
+        if any(getattr(self, name) for name in MOVES):
             images = self._move(images, rng)
         return images
 
@@ -127,6 +129,13 @@ class Augmentation(Configurable):
         grid = (_beyond_tf32(affine.view(-1, 3)) @ _beyond_tf32(centres)).to(images.dtype)
         grid = grid.view(count, 2, height, width).permute(0, 2, 3, 1)
         return functional.grid_sample(images, grid, align_corners=False)
+
+
+def changes_images(augmentation: object) -> bool:
+    """Any class but ours is taken to."""
+    if type(augmentation) is not Augmentation:
+        return True
+    return any(getattr(augmentation, name) for name in (*COLOURS, *MOVES))
 
 
 @lru_cache(maxsize=4)

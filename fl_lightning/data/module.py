@@ -94,6 +94,8 @@ class FederatedData(LightningDataModule):
         shift: ScannerShift gives each site a simulated scanner of its own. By default none.
         eval_batch_size: Images per batch in validation, testing and prediction. By default
             `batch_size`.
+        keep_features: If the whole backbone is frozen, compute each image's features once, and
+            keep them in `cache_dir` for other runs.
 
     Attributes:
         num_classes: The number of classes. This and the others are there after `setup`.
@@ -144,6 +146,7 @@ class FederatedData(LightningDataModule):
         sampling: Sampling = "shuffled",
         shift: ScannerShift | None = None,
         eval_batch_size: int | None = None,
+        keep_features: bool = True,
     ) -> None:
         super().__init__()
         batch_size, test_seed = _whole("batch_size", batch_size), plain(test_seed)
@@ -213,6 +216,7 @@ class FederatedData(LightningDataModule):
         self.sampling = plain(sampling)
         self.shift = shift
         self.eval_batch_size = eval_batch_size
+        self.keep_features = plain(keep_features)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Other libraries' objects are wrapped, also when they are assigned later."""
@@ -351,6 +355,7 @@ def prepare(
             if data.shift
             else None,
             data.eval_batch_size,
+            data.keep_features,
         )
     except InputError:
         # Too few images may be left only because of these.

@@ -36,7 +36,13 @@ class TrainingData:
 
 @dataclass(frozen=True)
 class PreparedData:
-    """`natural` is whether the clients are the source's sites, and `shifted` is for a shift."""
+    """The images, with the settings that turn them into batches.
+
+    Attributes:
+        natural: Whether the clients are the source's sites.
+        shifted: The sites, under a shift.
+        is_thinned: Most images are left out, for a short trial.
+    """
 
     catalog: Catalog
     layout: Layout
@@ -49,6 +55,8 @@ class PreparedData:
     sampling: Sampling = "shuffled"
     shifted: Sites | None = None
     eval_batch_size: int | None = None
+    keep_features: bool = True
+    is_thinned: bool = False
 
     def __post_init__(self) -> None:
         require(len(self.rows("train")), "the partition leaves no images to train on")
@@ -90,6 +98,13 @@ class PreparedData:
 
     def samples(self, split: str, device: torch.device) -> Samples:
         return Samples(self._feed(self.labels, device), self.rows(split))
+
+    def outside_test(self, device: torch.device) -> Samples:
+        """Those that no client holds too, so that neither seed nor partition changes the list."""
+        rows = np.flatnonzero(self.layout.splits != "test")
+        if self.is_thinned:
+            rows = rows[self.layout.owners[rows] != NOBODY]
+        return Samples(self._feed(self.labels, device), rows)
 
     def for_training(self, device: torch.device, pooled: bool) -> TrainingData:
         # A copy, since callbacks may relabel.

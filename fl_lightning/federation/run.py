@@ -28,6 +28,7 @@ from fl_lightning.federation.compatibility import check_compatible, check_rebala
 from fl_lightning.federation.context import StageContext
 from fl_lightning.federation.frozen import send_if_written
 from fl_lightning.federation.global_model import GlobalModel, make_resident, weights_sha256
+from fl_lightning.federation.keeping import features_kept
 from fl_lightning.federation.lightning.evaluating import OwnEvaluation
 from fl_lightning.federation.lightning.hosting import hosted, own_validation, rehearse
 from fl_lightning.federation.lightning.refusals import with_own_callbacks
@@ -162,6 +163,8 @@ class Run:
             workers.on_main(lambda: self._begin(record, start, stages, notes))
             if workers.is_main:
                 cleanup.callback(record.close)
+            is_compiled = bool(config["trainer"].get("compile"))
+            cleanup.enter_context(features_kept(main, self.data, is_compiled))
             for stage in stages:
                 stage.run(wandb_run, loggers, self.monitor, record.drop_outputs)
             outcome = self._test(stages, notes, data, workers)

@@ -18,6 +18,7 @@ from fl_lightning.models import freezing, lora, replacing, trial
 from fl_lightning.models.backbones import Backbone
 from fl_lightning.models.group_norm import use_group_norm
 from fl_lightning.models.heads import Head
+from fl_lightning.models.kept_features import look_up
 from fl_lightning.models.options import Options
 from fl_lightning.models.projection import PROJECTION, add_projection
 from fl_lightning.models.warm_start import start_from
@@ -140,17 +141,22 @@ class Network(Buildable, LightningModule):
 
     def features(self, images: Tensor) -> Tensor:
         """Normalise images with values in [0, 1], and return their features, one row for each."""
-        inputs = ((images - self.pixel_mean) / self.pixel_std).expand(-1, self._channels, -1, -1)
-        if not self._channels_last:
-            # Grey images count as contiguous either way, but a convolution goes by their strides.
-            inputs = inputs.clone(memory_format=torch.contiguous_format)
-        features = trial.as_features(self.backbone(inputs), self.backbone)
+        features = None if torch.compiler.is_compiling() else look_up(self, images)
+        if features is None:
+            features = self._through_backbone(images)
         projection = self._modules.get(PROJECTION)
         return features if projection is None else projection(features)
 
     def forward(self, images: Tensor) -> Tensor:
         """The head's logits for images with values in [0, 1], one row for each."""
         return self.head(self.features(images))
+
+    def _through_backbone(self, images: Tensor) -> Tensor:
+        inputs = ((images - self.pixel_mean) / self.pixel_std).expand(-1, self._channels, -1, -1)
+        if not self._channels_last:
+            # Grey images count as contiguous either way, but a convolution goes by their strides.
+            inputs = inputs.clone(memory_format=torch.contiguous_format)
+        return trial.as_features(self.backbone(inputs), self.backbone)
 
     def _take_back_settings(self) -> dict[str, object]:
         """Leave the user's own layers as they gave them. Returns the settings that stay in them."""

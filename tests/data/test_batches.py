@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 import torch
-from support import tiny_data, tiny_model
+from support import fit, rows, tiny_data, tiny_model, write_image
 
-from fl_lightning import FederatedData, FederatedTrainer, InputError
+from fl_lightning import Client, FederatedData, FederatedTrainer, InputError
+from fl_lightning.callbacks import Ditto
 from fl_lightning.data import Augmentation, Dirichlet
 from fl_lightning.data.module import prepare
 from fl_lightning.data.sampling import balanced_order
@@ -45,6 +46,35 @@ def test_balanced_sampling_changes_training_batches_only():
     assert torch.cat([labels for _, labels in samples.batches()]).tolist() == [*samples.labels]
 
 
+class WithOwnStep(Client):
+    def validation_step(self, batch):
+        self.log("largest", float(len(batch[1])), reduce_fx="max")
+
+
+def test_the_loaders_for_scoring_take_the_batch_size_for_evaluation():
+    data = tiny_data(eval_batch_size=25)
+    assert [len(labels) for _, labels in data.test_dataloader()] == [25, 5]
+    assert len(data.test_dataloader()) == 2
+    assert len(next(iter(data.train_dataloader()))[1]) == 8
+    data.eval_batch_size = None
+    assert len(next(iter(data.val_dataloader()))[1]) == 8
+
+
+@pytest.mark.usefixtures("without_figures")
+def test_all_scoring_takes_the_batch_size_for_evaluation(monkeypatch):
+    sizes, forward = [], Client.forward
+    monkeypatch.setattr(Client, "forward", lambda m, x: sizes.append(len(x)) or forward(m, x))
+    model, data = WithOwnStep(), tiny_data(eval_batch_size=25)
+    fit(model=model, data=data, rounds=1, callbacks=[Ditto()])
+    # The global model's validation, twice, and its test. Then the four personal models' tests.
+    assert sizes.count(25) == 3 + 4
+    assert rows()[0]["val/largest"] == 25
+    for number in range(26):
+        write_image(f"new/{number}.png")
+    FederatedTrainer(run_dir="run").predict("new", model=model)
+    assert sizes[-2:] == [25, 1]
+
+
 def test_numpy_numbers_and_a_float64_default_give_the_same_name_and_batches():
     def outcome(whole, fraction):
         data = tiny_data(
@@ -72,6 +102,7 @@ def test_numpy_numbers_and_a_float64_default_give_the_same_name_and_batches():
         ({"batch_size": 10**9}, "1,000,000,000, and the limit is"),
         ({"batch_size": 2.5}, "batch_size must be a whole number"),
         ({"image_size": np.float32(7.5)}, "image_size must be a whole number"),
+        ({"eval_batch_size": 0}, "eval_batch_size must be at least 1"),
         ({"sampling": "weighted"}, "shuffled or balanced"),
     ],
 )
