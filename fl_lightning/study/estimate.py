@@ -188,7 +188,8 @@ def _thinned(data: PreparedData) -> PreparedData:
             owners[own[max(2, round(share * len(own))) :]] = NOBODY
     # These belong to nobody, and so are left out.
     splits[rng.permutation(data.rows("test"))[enough:]] = "train"
-    return replace(data, layout=replace(data.layout, owners=owners, splits=splits))
+    layout = replace(data.layout, owners=owners, splits=splits)
+    return replace(data, layout=layout, is_thinned=True)
 
 
 def _resume_state(folder: Path, clients: int, scale: float) -> int:
