@@ -13,7 +13,7 @@ from sklearn import metrics as reference
 from torchmetrics import MetricCollection
 
 from fl_lightning import InputError, metrics
-from fl_lightning._base import scores
+from fl_lightning._base import chains, scores
 from fl_lightning.runtime.hardware import Hardware
 from fl_lightning.runtime.launch import launch
 from fl_lightning.runtime.placement import Placement
@@ -90,6 +90,50 @@ def test_auoc_is_the_integral_of_the_cheapest_of_all_paths(samples):
         for path in paths(3, 3)
     ]
     assert scores.auoc(counts) == pytest.approx(np.trapezoid(np.min(costs, 0), beta), abs=1e-6)
+
+
+def confusions(count, rng):
+    distances = np.abs(np.subtract(*np.indices((count, count))))
+    dense = rng.integers(0, 20, (count, count))
+    absent = rng.random(count) < 0.5
+    return {
+        "dense": dense,
+        "sparse": dense * (rng.random(dense.shape) < 2 / count),
+        "near the diagonal": rng.poisson(9 / (1 + distances)),
+        "absent classes": dense * absent[:, None] * rng.permutation(absent),
+        "all paths tie": np.ones_like(dense),
+        "many paths tie": 1 - distances % 2,
+        "heavier further out": distances**2,
+        "rival diagonals": np.triu(distances) * (distances % 3 == 1) + np.tril(distances == 2),
+        "counts of every size": 10 ** rng.integers(0, 12, dense.shape),
+        "perfect": np.eye(count, dtype=int),
+        "reversed": np.eye(count, dtype=int)[::-1],
+        "one prediction": dense * (np.arange(count) == count // 3),
+        "one sample": (np.tril(distances) == count - 1).astype(int),
+    }
+
+
+@pytest.mark.parametrize("count", [2, 3, 5, 9, 17, 24])
+def test_auoc_of_many_classes_is_what_a_search_of_every_cell_gives(count, monkeypatch):
+    for name, counts in confusions(count, np.random.default_rng(count)).items():
+        monkeypatch.setattr(scores, "FEW_CLASSES", count)
+        expected = scores.auoc(counts)
+        monkeypatch.setattr(scores, "FEW_CLASSES", 0)
+        assert scores.auoc(counts) == pytest.approx(expected, abs=1e-13, nan_ok=True), name
+
+
+def test_auoc_visits_each_cell_a_few_times(monkeypatch):
+    visits, search = [], chains._best_at
+    monkeypatch.setattr(
+        chains, "_best_at", lambda cells, beta: visits.append(cells.gains) or search(cells, beta)
+    )
+    cases = confusions(64, np.random.default_rng(0))
+    # Nearly each of its cells is a corner of UOC(β).
+    del cases["heavier further out"]
+    for name, counts in cases.items():
+        visits.clear()
+        scores.auoc(counts)
+        assert 0 < sum(map(len, visits)) < 20 * np.count_nonzero(counts), name
 
 
 def test_absent_classes_keep_their_distance():

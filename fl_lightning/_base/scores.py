@@ -11,7 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fl_lightning._base.chains import Cells, area_under_heaviest
 from fl_lightning._base.clinical import ERRORS, is_clinical
+
+# Up to here, trying every cell at each β is quicker than sorting out those that matter.
+FEW_CLASSES = 16
 
 
 def confusion_matrix(predictions: NDArray, labels: NDArray, num_classes: int) -> NDArray:
@@ -65,30 +69,18 @@ def kendall_tau_b(confusion: NDArray) -> float:
 
 
 def auoc(confusion: NDArray) -> float:
-    """The exact integral of UOC(β) over [0, 1].
-
-    Each path through the matrix costs a line in β, and UOC is their lower envelope. Where the
-    best lines of two points cross, either no line lies lower or the interval splits there.
-    """
+    """The exact integral of UOC(β) over [0, 1]."""
     shares, present = _row_shares(confusion)
     if not present:
         return math.nan
     errors = shares * _distances(confusion)
-    offsets, slopes = (-shares / (present + errors.sum())).tolist(), (errors / present).tolist()
-    area = 1.0
-    pending = [(0.0, _best_line(offsets, slopes, 0), 1.0, _best_line(offsets, slopes, 1))]
-    while pending:
-        start, left, end, right = pending.pop()
-        steeper = left[1] - right[1]
-        cross = min(max((right[0] - left[0]) / steeper, start), end) if steeper > 0 else end
-        middle = _best_line(offsets, slopes, cross)
-        lowest = min(_height(left, cross), _height(right, cross))
-        if _height(middle, cross) < lowest - 1e-12:
-            pending += [(start, left, cross, middle), (cross, middle, end, right)]
-        else:
-            area += (cross - start) * _height(left, (start + cross) / 2)
-            area += (end - cross) * _height(right, (cross + end) / 2)
-    return max(area, 0.0)
+    gains, losses = shares / (present + errors.sum()), errors / present
+    if len(confusion) <= FEW_CLASSES:
+        return max(_area_under_cheapest((-gains).tolist(), losses.tolist()), 0.0)
+    # The cells that gain more than they lose lie in a band around the diagonal, and a path can join
+    # any chain of them without leaving it. So empty cells, and those outside, need no visit.
+    filled = np.nonzero(confusion)
+    return max(1 - area_under_heaviest(Cells(filled[1], gains[filled], losses[filled])), 0.0)
 
 
 def auoc_of_many(confusions: NDArray, steps: int = 64) -> NDArray:
@@ -169,6 +161,27 @@ def is_part_of(name: str, metrics: Iterable[str]) -> bool:
 
 
 Line = tuple[float, float]
+
+
+def _area_under_cheapest(offsets: list[list[float]], slopes: list[list[float]]) -> float:
+    """Each path through the matrix costs a line in β, and UOC is 1 plus their lower envelope.
+
+    Where the best lines of two points cross, either no line lies lower or the interval splits.
+    """
+    area = 1.0
+    pending = [(0.0, _best_line(offsets, slopes, 0), 1.0, _best_line(offsets, slopes, 1))]
+    while pending:
+        start, left, end, right = pending.pop()
+        steeper = left[1] - right[1]
+        cross = min(max((right[0] - left[0]) / steeper, start), end) if steeper > 0 else end
+        middle = _best_line(offsets, slopes, cross)
+        lowest = min(_height(left, cross), _height(right, cross))
+        if _height(middle, cross) < lowest - 1e-12:
+            pending += [(start, left, cross, middle), (cross, middle, end, right)]
+        else:
+            area += (cross - start) * _height(left, (start + cross) / 2)
+            area += (end - cross) * _height(right, (cross + end) / 2)
+    return area
 
 
 def _height(line: Line, beta: float) -> float:
