@@ -82,13 +82,12 @@ class FederatedCLI(LightningCLI):
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
             parser_kwargs={"prog": "fl-lightning", **common}
-            | {command: dict(common, epilog=EPILOG) for command in self.subcommands()},
+            | {self._command: dict(common, epilog=EPILOG)},
         )
 
-    @staticmethod
-    def subcommands() -> dict[str, set[str]]:
-        commands = ("fit", *USE_CHECKPOINT, "partition")
-        return {command: {"model", "datamodule", "seed"} for command in commands}
+    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
+        """Only the one that was asked for, since each has a parser that is slow to build."""
+        return {self._command: {"model", "datamodule", "seed"}}
 
     def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
         parser = Parser(**kwargs)
@@ -242,10 +241,6 @@ class ParsedFit(FederatedCLI):
 
     def __init__(self, options: list[str]) -> None:
         super().__init__(["fit", *options])
-
-    @staticmethod
-    def subcommands() -> dict[str, set[str]]:
-        return {"fit": FederatedCLI.subcommands()["fit"]}
 
     @property
     def parts(self) -> tuple[FederatedTrainer, Client, FederatedData]:
