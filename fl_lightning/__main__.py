@@ -17,10 +17,11 @@ from fl_lightning._base.console import shorten_warnings
 from fl_lightning.cli import import_engine
 from fl_lightning.errors import InputError, RunError, suggestion
 from fl_lightning.experiment.presets import presets, studies
-from fl_lightning.runtime.cluster import is_alone_on_its_node
+from fl_lightning.runtime.cluster import is_alone_on_its_node, is_follower
 from fl_lightning.runtime.ending import conclude
 from fl_lightning.runtime.forking import warm_up
 from fl_lightning.runtime.signals import raise_on_signals, received
+from fl_lightning.tracking.wandb_process import started_early
 
 COMMANDS = {
     "fit": "Train, select on validation and test; the same command again resumes",
@@ -74,18 +75,21 @@ def _run(arguments: list[str]) -> None:
     if command in STUDY_COMMANDS:
         import_module(STUDY_COMMANDS[command]).main(arguments[1:])
         return
-    if command == "fit" and _may_start_workers(arguments):
+    trains = command == "fit" and not _has(arguments, " --print_config ", "help ", " -h ")
+    if trains and is_alone_on_its_node() and not _has(arguments, " --trainer.devices 1 "):
         warm_up()
-    import_engine()
-    from fl_lightning.cli.commands import FederatedCLI
+    logs = trains and not is_follower() and not _has(arguments, " --trainer.wandb.mode disabled ")
+    with started_early(logs):
+        import_engine()
+        from fl_lightning.cli.commands import FederatedCLI
 
-    FederatedCLI(arguments)
+        FederatedCLI(arguments)
 
 
-def _may_start_workers(arguments: list[str]) -> bool:
+def _has(arguments: list[str], *signs: str) -> bool:
+    """A guess, since the parser needs Lightning. A wrong one costs only time."""
     line = f" {' '.join(arguments).replace('=', ' ')} "
-    signs = (" --trainer.devices 1 ", " --print_config ", "help ", " -h ")
-    return is_alone_on_its_node() and not any(sign in line for sign in signs)
+    return any(sign in line for sign in signs)
 
 
 def _usage() -> str:

@@ -32,6 +32,12 @@ class Calls:
         self._wandb: Any = wandb
         self._run: Any = None
 
+    def set_variables(self, variables: dict[str, str]) -> None:
+        """For a process that was started before they were settled. Its scratch folder stays."""
+        scratch = os.environ["TMPDIR"]
+        os.environ.clear()
+        os.environ.update(variables, TMPDIR=scratch)
+
     def settings(self) -> dict[str, Any]:
         """What W&B makes of its variables and settings files."""
         own = self._wandb.setup().settings

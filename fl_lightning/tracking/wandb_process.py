@@ -27,6 +27,8 @@ OF_THE_SESSION = ("mode", "base_url", "api_key", "identity_token_file", "entity"
 # Under these, W&B ignores the id that it is given, and takes the one that its agent chose.
 OF_AN_AGENT = ("WANDB_SWEEP_", "WANDB_LAUNCH")
 
+_early: dict[str, "WandBProcess"] = {}
+
 
 class SettingError(RunError):
     """W&B objects to a value."""
@@ -61,6 +63,43 @@ class WandBProcess:
             message, refused = error
             raise (SettingError if refused else RunError)(message)
         return result
+
+
+@contextmanager
+def started_early(is_wanted: bool) -> Iterator[None]:
+    """Let W&B's slow import run beside whatever comes before `client_for`."""
+    if is_wanted and not _early and os.environ.get("WANDB_MODE") != "disabled":
+        # If it cannot start, the run will find that out again, and say so.
+        with suppress(OSError):
+            _early[_circumstances()] = WandBProcess(environment())
+    try:
+        yield
+    finally:
+        drop_early()
+
+
+def client_for(variables: Mapping[str, str]) -> WandBProcess:
+    """The one that was started early, if that is as good as a new one."""
+    early = _early.pop(_circumstances(), None)
+    drop_early()
+    if early is None:
+        return WandBProcess(variables)
+    with ExitStack() as on_failure:
+        on_failure.callback(early.close)
+        early.call("set_variables", dict(variables))
+        on_failure.pop_all()
+    return early
+
+
+def drop_early() -> None:
+    while _early:
+        _early.popitem()[1].close()
+
+
+def _circumstances() -> str:
+    """What W&B may have read as it was imported. The user's code may change it since."""
+    own = [item for item in environment().items() if item[0].startswith("WANDB_")]
+    return repr((Path.cwd(), sorted(own)))
 
 
 def environment() -> dict[str, str]:

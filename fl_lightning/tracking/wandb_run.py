@@ -15,7 +15,13 @@ from fl_lightning._base.files import write_text
 from fl_lightning.errors import InputError, RunError, first_line, require, require_at_least
 from fl_lightning.runtime import signals, slurm
 from fl_lightning.tracking.history import History, Row, to_json
-from fl_lightning.tracking.wandb_process import SettingError, WandBProcess, environment
+from fl_lightning.tracking.wandb_process import (
+    SettingError,
+    WandBProcess,
+    client_for,
+    drop_early,
+    environment,
+)
 from fl_lightning.tracking.wandb_records import loss, records, retire
 
 MODES = ("online", "offline", "disabled")
@@ -154,6 +160,7 @@ class WandBRun:
         retire(set(records(self._folder)) - set(records(self._folder, self._id)))
         self._attempt(self._read_settings, opened=False)
         self._attempt(lambda: None)
+        drop_early()
 
     def follow(self, stage: str, history: History) -> None:
         """Send what the stage has committed so far."""
@@ -183,7 +190,7 @@ class WandBRun:
     def _call(self, name: str, *arguments: Any, **limit: float) -> Any:
         if self._process is None:
             mode = {"WANDB_MODE": self._mode} if self._mode else {}
-            self._process = WandBProcess(self._variables | mode)
+            self._process = client_for(self._variables | mode)
         return self._process.call(name, *arguments, **limit)
 
     def _close(self) -> None:
