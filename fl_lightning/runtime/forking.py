@@ -86,7 +86,7 @@ def _own_server() -> Iterator[None]:
         if len(os.fsencode(tempfile.gettempdir())) > LONGEST_SOCKET_FOLDER:
             tempfile.tempdir = "/tmp"
         multiprocessing.util.get_temp_dir()
-        server().set_forkserver_preload([PRELOAD])
+        server().set_forkserver_preload(["fl_lightning.runtime.quick_exit", PRELOAD])
         with attribute_set(forkserver, "connect_to_new_process", server().connect_to_new_process):
             yield
 
