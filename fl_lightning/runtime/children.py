@@ -1,6 +1,5 @@
 """The other workers of a node, which its first one starts, watches and ends."""
 
-import multiprocessing
 import os
 import signal
 import socket
@@ -19,9 +18,10 @@ import cloudpickle
 
 from fl_lightning.errors import InputError, RunError, first_line
 from fl_lightning.runtime.failures import WorkerLostError, for_others, worker_name
-from fl_lightning.runtime.forking import end_with_parent, start_process
+from fl_lightning.runtime.forking import end_with_parent
 from fl_lightning.runtime.group import Seat, join
 from fl_lightning.runtime.signals import kill_children
+from fl_lightning.runtime.spares import dismiss_spares, start_with_pipe
 from fl_lightning.runtime.waiting import waits_watched
 from fl_lightning.runtime.workers import Workers
 
@@ -102,10 +102,9 @@ class Children:
         ignored = signal.getsignal(signal.SIGINT) == signal.SIG_IGN
         on_interrupt = signal.SIG_IGN if ignored else signal.SIG_DFL
         for seat in seats:
-            ours, theirs = multiprocessing.Pipe()
-            process = start_process(_serve, seat, theirs, dict(os.environ), on_interrupt)
-            theirs.close()
+            process, ours = start_with_pipe(_serve, seat, dict(os.environ), on_interrupt)
             self._all.append(_Child(seat.rank, process, ours))
+        dismiss_spares()
         try:
             for child in self._all:
                 child.pipe.send_bytes(payload)
@@ -154,7 +153,7 @@ def _pickled(job: Job) -> bytes:
 
 
 def _serve(
-    seat: Seat, pipe: Connection, environment: dict[str, str], on_interrupt: signal.Handlers
+    pipe: Connection, seat: Seat, environment: dict[str, str], on_interrupt: signal.Handlers
 ) -> None:
     """This never leaves the group, which could mean waiting. The end of the process does that."""
     os.environ.clear()

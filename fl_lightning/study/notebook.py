@@ -11,6 +11,7 @@ from fl_lightning._base.files import absolute
 from fl_lightning._base.formats import read_results, read_stored
 from fl_lightning._base.scores import score_names
 from fl_lightning.errors import require
+from fl_lightning.runtime.forking import warm_up
 from fl_lightning.study.arguments import as_terms
 from fl_lightning.study.file import as_list, options_of
 from fl_lightning.study.plan import EXTERNAL, PlannedRun
@@ -37,7 +38,7 @@ def run_study(
         folder: By default `runs/` and the study's name.
         only: Run these alone: a label, or a list of labels, for each axis or for `seed`.
         retry: Also resume the runs that have failed.
-        jobs: Runs at a time. By default one for each device.
+        jobs: Runs at a time. By default one for each device, or several small ones on a GPU.
 
     Returns:
         A dict for each run, with its labels, `seed`, `status` and `run/folder`. A finished run also
@@ -53,6 +54,8 @@ def run_study(
         >>> runs[0]["model.optimizer.lr"], runs[0]["status"]
         ('0.01', 'done')
     """
+    if "lightning" not in sys.modules:
+        warm_up()
     # Imported here, the engine leaves this program's garbage collector as it is.
     import_module("fl_lightning.cli.commands")
     if str(Path.cwd()) not in sys.path:

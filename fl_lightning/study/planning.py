@@ -13,6 +13,7 @@ from fl_lightning._base.formats import REVISION
 from fl_lightning.cli import import_engine
 from fl_lightning.errors import InputError, listing, require
 from fl_lightning.experiment.presets import with_configs_read
+from fl_lightning.runtime.forking import warm_up
 from fl_lightning.study.editions import EDITION, later_than
 from fl_lightning.study.file import find_study, read_study, require_settable
 from fl_lightning.study.grid import expand
@@ -36,8 +37,15 @@ def study_folder(target: str) -> Path:
     return folder
 
 
-def plan_study(target: str, folder: Path | None, overrides: list[str]) -> Plan:
-    """The study of a file, under `overrides`, which are options of `fit`. Writes nothing."""
+def plan_study(
+    target: str, folder: Path | None, overrides: list[str], to_run: bool = False
+) -> Plan:
+    """The study of a file, under `overrides`, which are options of `fit`. Writes nothing.
+
+    Args:
+        to_run: Whether its runs are to start here. If planning has to import Lightning, their
+            server then does so at the same time.
+    """
     file = find_study(target)
     study, stored = read_study(file), None
     folder, workdir = folder or default_study_folder(study.name), str(Path.cwd())
@@ -62,6 +70,8 @@ def plan_study(target: str, folder: Path | None, overrides: list[str]) -> Plan:
         revision = min((run.revision for run in stored.runs), default=revision)
         if stored.fingerprint == _fingerprint(inputs, stored.runs):
             return replace(plan, fingerprint=stored.fingerprint, runs=stored.runs)
+    if to_run:
+        warm_up()
     import_engine()
     from fl_lightning.study.resolving import resolve
 

@@ -23,6 +23,7 @@ from fl_lightning.runtime.cluster import available_cores
 from fl_lightning.runtime.forking import end_with_parent, start_process
 from fl_lightning.runtime.locks import BusyError
 from fl_lightning.runtime.signals import raise_on_signals
+from fl_lightning.runtime.spares import dismiss_spares, fork_spares
 from fl_lightning.study.status import status_of
 from fl_lightning.study.task import LOG, Task
 
@@ -128,25 +129,27 @@ def environment_of(slot: Slot) -> dict[str, str]:
     return dict(os.environ) | ({"CUDA_VISIBLE_DEVICES": ",".join(slot.gpus)} if slot.gpus else {})
 
 
-def become_task(environment: dict[str, str], log: Path) -> None:
+def become_task(environment: dict[str, str], log: Path, workers: int = 1) -> None:
     """Set up a process that `start_process` has made."""
     os.environ.clear()
     os.environ.update(environment)
+    with log.open("ab") as file:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file.fileno(), stream.fileno())
+    # Before any thread starts.
+    fork_spares(workers - 1)
     raise_on_signals(lambda _: NOT_FAILED)
     # Ctrl-C reaches the whole group, and the parent passes it on.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     end_with_parent()
     shorten_warnings()
-    with log.open("ab") as file:
-        for stream in (sys.stdout, sys.stderr):
-            os.dup2(file.fileno(), stream.fileno())
 
 
 def _work(task: Task, environment: dict[str, str]) -> None:
     try:
         with writing(task.folder):
             task.folder.mkdir(parents=True, exist_ok=True)
-            become_task(environment, task.folder / LOG)
+            become_task(environment, task.folder / LOG, task.most_workers(available_cores()))
         task.execute()
     except BusyError:
         sys.exit(NOT_FAILED)
@@ -154,6 +157,8 @@ def _work(task: Task, environment: dict[str, str]) -> None:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(NOT_FAILED)
+    finally:
+        dismiss_spares()
 
 
 def _record_silent_death(ended: _Running) -> None:

@@ -19,10 +19,9 @@ from fl_lightning.runtime.forking import warm_up
 from fl_lightning.runtime.locks import held
 from fl_lightning.study.arguments import Parser, by_axis, whole_number
 from fl_lightning.study.arrays import JobSettings, write_arrays
-from fl_lightning.study.file import find_study, read_study
 from fl_lightning.study.grid import known_labels, matches
 from fl_lightning.study.job_queue import SCRIPTS, queued_runs
-from fl_lightning.study.plan import PLAN, Plan, PlannedRun, default_study_folder
+from fl_lightning.study.plan import PLAN, Plan, PlannedRun
 from fl_lightning.study.planning import is_stored, plan_study
 from fl_lightning.study.report_settings import ReportSettings, require_scores
 from fl_lightning.study.status import STATES, status_of, statuses
@@ -62,10 +61,7 @@ def plan_for(options: argparse.Namespace, overrides: list[str]) -> Plan:
         plan = Plan.load(absolute(options.study))
         sys.path.append(plan.workdir)
     else:
-        # Planning imports Lightning too, and the two imports can run side by side.
-        if _starts_workers(options) and _is_new(options):
-            warm_up()
-        plan = plan_study(options.study, options.folder, overrides)
+        plan = plan_study(options.study, options.folder, overrides, _starts_workers(options))
         metrics = ReportSettings.of(plan.report, plan.axes).metrics
         require_scores(metrics, [run.config for run in plan.runs])
         for run in plan.runs:
@@ -259,11 +255,6 @@ def _starts_workers(options: argparse.Namespace) -> bool:
     return options.estimate or not (any(actions) or options.index is not None)
 
 
-def _is_new(options: argparse.Namespace) -> bool:
-    folder = options.folder or default_study_folder(read_study(find_study(options.study)).name)
-    return not (folder / PLAN).exists()
-
-
 def _parser() -> Parser:
     parser = Parser(
         "sweep",
@@ -287,7 +278,9 @@ def _parser() -> Parser:
     )
     parser.add_argument("--folder", type=absolute, help="By default runs/<the study's name>.")
     parser.add_argument(
-        "--jobs", type=whole_number, help="Runs at a time. By default one a device."
+        "--jobs",
+        type=whole_number,
+        help="Runs at a time. By default one a device, or several small ones a GPU.",
     )
     parser.add_argument(
         "--stage_cache", type=_folder, metavar="FOLDER", help="Copy the cache to this local disk."

@@ -64,6 +64,15 @@ class Task:
             if is_first and self.drop_resume_state:
                 drop_resume_state(self.folder)
 
+    def most_workers(self, cores: int) -> int:
+        """Without the data. To keep all cores busy, a run may take up to two workers for each."""
+        trainer = self.run.config["trainer"]
+        if trainer["devices"] != "auto":
+            return trainer["devices"]
+        clients = self.run.config["data"]["partition"].get("init_args", {}).get("num_clients")
+        cohort = 1 if trainer["centralized"] else trainer["clients_per_round"] or clients
+        return self.devices or min(2 * cores, cohort or 2 * cores)
+
     def record(self, error: str | None = None) -> None:
         job = slurm.own_job()
         log = f"the log of job {job}" if job and not (self.folder / LOG).exists() else LOG
