@@ -46,6 +46,7 @@ from fl_lightning.inference.scoring import Scoring
 from fl_lightning.models.options import Options
 from fl_lightning.runtime.hardware import Hardware
 from fl_lightning.runtime.placement import find_placement
+from fl_lightning.runtime.spares import expect_workers
 from fl_lightning.tracking.folder import RunFolder
 from fl_lightning.tracking.locating import Request, locate
 from fl_lightning.tracking.partition import problems_written, show_partition
@@ -247,6 +248,9 @@ class FederatedTrainer:
         placement = find_placement(self._devices, self.num_nodes)
         hardware = self._hardware(placement.local_index)
         hardware.require_backend()
+        is_serial = self.centralized or self.clients_per_round == 1
+        if placement.alone and not is_serial and hardware.local_workers(2) > 1:
+            expect_workers()
         with process_kept(), self._traced(model, datamodule) as trace:
             run = self._plan(model, datamodule, seed, processes=placement.count)
             return fit_run(run, trace, hardware, placement)

@@ -11,6 +11,7 @@ from fl_lightning.runtime.hardware import Hardware
 from fl_lightning.runtime.launch import launch
 from fl_lightning.runtime.placement import Placement
 from fl_lightning.tracking.locating import mention_siblings
+from fl_lightning.tracking.wandb_process import started_early
 
 
 def fit_run(run: Run, trace: Trace, hardware: Hardware, placement: Placement) -> dict[str, Any]:
@@ -23,7 +24,8 @@ def fit_run(run: Run, trace: Trace, hardware: Hardware, placement: Placement) ->
         for note in trace.notes:
             say(note)
     cohort = 1 if run.centralized else run.clients_per_round or len(data.layout.client_names)
-    with hardware.applied():
+    logs = placement.index == 0 and run.wandb.mode != "disabled"
+    with hardware.applied(), started_early(logs):
         is_resuming = folder.begun() is not None
         built = build(run.model, run.experiment, data.cache.shape, len(data.classes), is_resuming)
         with trace.training():
