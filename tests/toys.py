@@ -41,6 +41,26 @@ class Stateful(Callback):
         self.velocity = state["velocity"]
 
 
+class Lineage(Callback):
+    """Each worker writes its pid, and its parent's, to `lineage-<rank>`."""
+
+    def on_client_start(self, local):
+        Path(f"lineage-{_rank()}").write_text(f"{os.getpid()} {os.getppid()}")
+        print(f"worker {_rank()} was here")
+
+
+class RunsOutOfMemoryOnce(Callback):
+    """In the second round of the run with seed 2."""
+
+    def setup(self, setup):
+        self._is_due = setup.seed == 2 and not Path("ran-out").exists()
+
+    def on_client_start(self, local):
+        if self._is_due and local.round == 2:
+            Path("ran-out").touch()
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+
 class Fault(Callback):
     """Acts as the environment says, so that the config is that of the undisturbed run.
 

@@ -1,8 +1,6 @@
 """Estimating a study's time, memory and disk from short trials on a part of its data."""
 
 import multiprocessing
-import resource
-import sys
 import tempfile
 import time
 from collections.abc import Iterable
@@ -21,9 +19,9 @@ from fl_lightning.data.partitions import NOBODY
 from fl_lightning.data.prepared import PreparedData
 from fl_lightning.data.splitting import members_by_client
 from fl_lightning.errors import RunError, first_line
-from fl_lightning.experiment.settings import experiment_settings
 from fl_lightning.hooks import Callback
 from fl_lightning.runtime.forking import start_process
+from fl_lightning.study.footprint import peak_memory
 from fl_lightning.study.grid import shown
 from fl_lightning.study.pool import become_task, divide_machine, environment_of
 from fl_lightning.study.rehearsal import build_for_trial, parts_of
@@ -33,16 +31,6 @@ from fl_lightning.tracking.tables import aligned
 
 BATCHES_PER_CLIENT = 8
 TRIAL_ROUNDS = 3
-# These change a round's cost little, or in a way that needs no trial to work out.
-SAME_TRIAL = (
-    "trainer.rounds",
-    "trainer.local_epochs",
-    "model.head",
-    "model.optimizer.",
-    "data.partition.alpha",
-    "data.partition.p",
-    "data.partition.decay",
-)
 
 
 @dataclass(frozen=True)
@@ -76,9 +64,7 @@ def estimate(tasks: list[Task], jobs: int | None) -> None:
         return
     kinds: dict[str, list[Task]] = {}
     for task in tasks:
-        settings = experiment_settings(task.run.config).items()
-        kind = repr([item for item in settings if not item[0].startswith(SAME_TRIAL)])
-        kinds.setdefault(kind, []).append(task)
+        kinds.setdefault(task.kind, []).append(task)
     slots = divide_machine(tasks, jobs)
     rows = [["", "runs", "longest run", "memory", "GPU memory", "disk a run"]]
     seconds, disk, kept = 0.0, 0, 0
@@ -168,12 +154,6 @@ def _trial(task: Task, real_folder: Path) -> Trial:
         disk=kept + _resume_state(task.folder, len(run.data.layout.client_names), scale),
         kept_disk=kept,
     )
-
-
-def peak_memory() -> int:
-    """Of this process, in bytes. Linux counts in kilobytes, and macOS in bytes."""
-    unit = 1 if sys.platform == "darwin" else 1024
-    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def _thinned(data: PreparedData) -> PreparedData:

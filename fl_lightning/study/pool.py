@@ -1,14 +1,15 @@
 """Running a study's tasks on this machine, each in a process of its own."""
 
+import multiprocessing
 import os
 import signal
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
@@ -24,6 +25,8 @@ from fl_lightning.runtime.forking import end_with_parent, start_process
 from fl_lightning.runtime.locks import BusyError
 from fl_lightning.runtime.signals import raise_on_signals
 from fl_lightning.runtime.spares import dismiss_spares, fork_spares
+from fl_lightning.study.footprint import Footprint, footprint_told
+from fl_lightning.study.sharing import MOST_ON_A_CARD, Machine, SharedCards, Slot, cores_on_a_gpu
 from fl_lightning.study.status import status_of
 from fl_lightning.study.task import LOG, Task
 
@@ -33,20 +36,19 @@ LOOK_SECONDS = 60
 NOT_FAILED = 75
 
 
-@dataclass(frozen=True)
-class Slot:
-    """A share of the machine, for one run at a time."""
-
-    gpus: list[str]
-    devices: int | None
-
-
-@dataclass(frozen=True)
+@dataclass
 class _Running:
     task: Task
-    slot: Slot
     process: BaseProcess
     started: float
+    pipe: Connection | None
+
+    def footprints(self) -> Iterator[Footprint]:
+        try:
+            while self.pipe and self.pipe.poll():
+                yield self.pipe.recv()
+        except (EOFError, OSError):
+            self.pipe = None
 
 
 def divide_machine(tasks: list[Task], jobs: int | None) -> list[Slot]:
@@ -67,40 +69,82 @@ def divide_machine(tasks: list[Task], jobs: int | None) -> list[Slot]:
 
 
 def run_here(tasks: list[Task], jobs: int | None) -> None:
-    free = divide_machine(tasks, jobs)
-    say(f"Running {len(tasks)}, {len(free)} at a time. Each writes to {LOG} in its folder")
-    for count, (ended, seconds) in enumerate(_run_all(tasks, free), 1):
+    slots = divide_machine(tasks, jobs)
+    machine = Machine(slots)
+    at_a_time = f"{len(slots)} at a time"
+    if not jobs and _may_share(tasks, slots):
+        machine = SharedCards(slots)
+        at_a_time += f", or up to {MOST_ON_A_CARD} on a GPU if they are small"
+    say(f"Running {len(tasks)}, {at_a_time}. Each writes to {LOG} in its folder")
+    for count, (ended, seconds) in enumerate(_run_all(tasks, machine), 1):
         status = status_of(ended.run, ended.folder)
         elapsed = timedelta(seconds=round(seconds))
         detail = f": {status.detail}" if status.detail else ""
         say(f"[{count}/{len(tasks)}] {status.state} {elapsed} {ended.run.title}{detail}")
 
 
-def _run_all(tasks: list[Task], free: list[Slot]) -> Iterator[tuple[Task, float]]:
+def _may_share(tasks: list[Task], slots: list[Slot]) -> bool:
+    """Runs that ask for several workers, or for the CPU, keep to their slots."""
+    trainers = [task.run.config["trainer"] for task in tasks]
+    return (
+        len(tasks) > len(slots)
+        and all(len(slot.gpus) == 1 for slot in slots)
+        and all(one["devices"] in ("auto", 1) and one["accelerator"] != "cpu" for one in trainers)
+        # Where no second run could have its cores, the first keeps its choice of workers.
+        and available_cores() >= (len(slots) + 1) * min(map(cores_on_a_gpu, tasks))
+    )
+
+
+def _run_all(tasks: list[Task], machine: Machine) -> Iterator[tuple[Task, float]]:
     waiting = tasks[::-1]
     running: dict[int, _Running] = {}
     try:
         while waiting or running:
-            while waiting and free:
-                slot = free.pop(0)
-                task = replace(waiting.pop(), devices=slot.devices)
-                process = start_process(_work, task, environment_of(slot))
-                running[process.sentinel] = _Running(task, slot, process, time.monotonic())
+            while waiting and (slot := machine.admit(waiting[-1])):
+                one = _start(waiting.pop(), slot, isinstance(machine, SharedCards))
+                running[one.process.sentinel] = one
             # The runs save their rounds in their own processes.
             slurm.progress.set()
             ready = _wait_for_one(running)
+            for one in running.values():
+                for footprint in one.footprints():
+                    machine.hear(one.task, footprint)
             for ended in [running.pop(key) for key in list(running) if key in ready]:
                 ended.process.join()
                 _record_silent_death(ended)
-                free.append(ended.slot)
-                yield ended.task, time.monotonic() - ended.started
+                has_failed = ended.process.exitcode not in (0, NOT_FAILED)
+                if machine.release(ended.task, has_failed):
+                    _put_back(ended.task, waiting)
+                else:
+                    yield ended.task, time.monotonic() - ended.started
     finally:
         _end([one.process for one in running.values()])
 
 
+def _start(task: Task, slot: Slot, is_measured: bool) -> _Running:
+    ours, theirs = multiprocessing.Pipe(duplex=False) if is_measured else (None, None)
+    task = replace(task, devices=slot.devices)
+    # A run may take more workers than it has devices, to keep them all busy.
+    workers = task.most_workers(MOST_ON_A_CARD * len(slot.gpus) or 2 * available_cores())
+    process = start_process(_work, task, environment_of(slot), workers, theirs)
+    if theirs:
+        theirs.close()
+    return _Running(task, process, time.monotonic(), ours)
+
+
+def _put_back(task: Task, waiting: list[Task]) -> None:
+    detail = status_of(task.run, task.folder).detail
+    say(f"{task.run.title} failed on a shared GPU ({detail}), and will resume alone")
+    # Pending again, even if the sweep is interrupted before its turn.
+    with suppress(RunError):
+        task.record()
+    waiting.append(task)
+
+
 def _wait_for_one(running: dict[int, _Running]) -> list[object]:
     named = set()
-    while not (ready := wait(list(running), LOOK_SECONDS)):
+    pipes = [one.pipe for one in running.values() if one.pipe]
+    while not (ready := wait([*running, *pipes], LOOK_SECONDS)):
         for one in running.values():
             with suppress(psutil.Error):
                 process = psutil.Process(one.process.pid)
@@ -145,12 +189,13 @@ def become_task(environment: dict[str, str], log: Path, workers: int = 1) -> Non
     shorten_warnings()
 
 
-def _work(task: Task, environment: dict[str, str]) -> None:
+def _work(task: Task, environment: dict[str, str], workers: int, pipe: Connection | None) -> None:
     try:
         with writing(task.folder):
             task.folder.mkdir(parents=True, exist_ok=True)
-            become_task(environment, task.folder / LOG, task.most_workers(available_cores()))
-        task.execute()
+            become_task(environment, task.folder / LOG, workers)
+        with footprint_told(pipe, task.folder) if pipe else nullcontext():
+            task.execute()
     except BusyError:
         sys.exit(NOT_FAILED)
     except (InputError, RunError) as error:

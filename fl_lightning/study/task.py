@@ -15,6 +15,7 @@ from fl_lightning._base.console import say
 from fl_lightning._base.files import atomic_write, write_text, writing
 from fl_lightning.cli import import_engine
 from fl_lightning.errors import InputError, RunError, first_line
+from fl_lightning.experiment.settings import experiment_settings
 from fl_lightning.runtime import signals, slurm
 from fl_lightning.runtime.cluster import is_follower
 from fl_lightning.runtime.locks import BusyError, held
@@ -23,6 +24,16 @@ from fl_lightning.study.status import ATTEMPT, CLAIM
 
 LOG = "log.txt"
 KEPT_OF_STAGES = (".jsonl", ".png")
+# These change a round's time and memory little, or in a way that needs no trial to work out.
+SAME_KIND = (
+    "trainer.rounds",
+    "trainer.local_epochs",
+    "model.head",
+    "model.optimizer.",
+    "data.partition.alpha",
+    "data.partition.p",
+    "data.partition.decay",
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,12 @@ class Task:
     devices: int | None = None
     stage_cache: Path | None = None
     drop_resume_state: bool = False
+
+    @property
+    def kind(self) -> str:
+        """Runs of one kind cost about the same in each round."""
+        settings = experiment_settings(self.run.config).items()
+        return repr([item for item in settings if not item[0].startswith(SAME_KIND)])
 
     def execute(self) -> None:
         if self.workdir not in sys.path:
@@ -64,14 +81,14 @@ class Task:
             if is_first and self.drop_resume_state:
                 drop_resume_state(self.folder)
 
-    def most_workers(self, cores: int) -> int:
-        """Without the data. To keep all cores busy, a run may take up to two workers for each."""
+    def most_workers(self, limit: int) -> int:
+        """As far as its settings show. `limit` is for a run that chooses for itself."""
         trainer = self.run.config["trainer"]
         if trainer["devices"] != "auto":
             return trainer["devices"]
         clients = self.run.config["data"]["partition"].get("init_args", {}).get("num_clients")
         cohort = 1 if trainer["centralized"] else trainer["clients_per_round"] or clients
-        return self.devices or min(2 * cores, cohort or 2 * cores)
+        return self.devices or min(limit, cohort or limit)
 
     def record(self, error: str | None = None) -> None:
         job = slurm.own_job()

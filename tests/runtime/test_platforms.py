@@ -18,7 +18,7 @@ from fl_lightning import FederatedTrainer, InputError
 from fl_lightning.runtime import forking
 from fl_lightning.runtime.placement import Placement
 from fl_lightning.runtime.rendezvous import meet
-from fl_lightning.study.estimate import peak_memory
+from fl_lightning.study.footprint import peak_memory
 
 pytestmark = pytest.mark.usefixtures("without_figures")
 

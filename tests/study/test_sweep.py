@@ -8,6 +8,7 @@ import sys
 from contextlib import nullcontext
 from pathlib import Path
 
+import psutil
 import pytest
 from cases import thorough
 from studies import FOLDER, folders, plan, report, report_table, states, sweep, write_study
@@ -105,10 +106,33 @@ def test_failures_stop_nothing_else_and_are_retried_on_request(own_class, monkey
     assert "Resuming" in (folders()["kind=dies seed=0"] / "log.txt").read_text()
 
 
+@pytest.mark.slow
+def test_a_run_forks_its_own_workers_and_ends_them(without_figures):
+    """A worker that came from another server would have waited for Lightning's import."""
+    write_study(**{"trainer.callbacks+": "toys.Lineage", "trainer.devices": 2, "trainer.rounds": 1})
+    sweep()
+    (folder,) = folders().values()
+    first, second = (Path(f"lineage-{rank}").read_text().split() for rank in (0, 1))
+    assert second[1] == first[0]
+    assert not psutil.pid_exists(int(second[0]))
+    assert "worker 1 was here" in (folder / "log.txt").read_text()
+    assert results(folder)["weights_sha256"] == fit(rounds=1)["weights_sha256"]
+
+
+def test_a_changed_study_starts_its_server_before_it_is_planned(monkeypatch):
+    write_study()
+    sweep("--prepare")
+    write_study(seeds=[0, 1])
+    monkeypatch.setattr("fl_lightning.study.planning.warm_up", lambda: sys.exit("in time"))
+    with pytest.raises(SystemExit, match="in time"):
+        sweep()
+
+
 def test_a_finished_study_starts_no_workers(monkeypatch, without_figures):
     write_study({"model.optimizer.lr": [0.01]}, **{"trainer.rounds": 1})
     sweep("--index=0")
-    monkeypatch.setattr("fl_lightning.study.sweep.warm_up", lambda: pytest.fail("it started them"))
+    for module in ("sweep", "planning"):
+        monkeypatch.setattr(f"fl_lightning.study.{module}.warm_up", lambda: pytest.fail("started"))
     sweep()
     assert list(states().values()) == ["done"]
 

@@ -1,6 +1,7 @@
 """What reaches W&B, read back from real offline runs."""
 
 import os
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -22,7 +23,8 @@ from fl_lightning import WandB
 from fl_lightning.callbacks import CLIMB, CUCB, MOON, FedALA, FedFed, FedProx
 from fl_lightning.data import Natural
 from fl_lightning.hooks import Callback
-from fl_lightning.tracking import wandb_run
+from fl_lightning.tracking import wandb_process, wandb_run
+from fl_lightning.tracking.wandb_process import client_for, environment, started_early
 
 
 @pytest.fixture(autouse=True)
@@ -123,6 +125,27 @@ def test_training_outlives_the_wandb_process(capsys):
     fit(callbacks=[KillsWandB()], wandb=WandB("offline"), rounds=4)
     assert capsys.readouterr().out.count("W&B failed") == 1
     assert [row["round"] for row in history(run_files()[-1])] == [1, 2, 3, 4]
+
+
+@pytest.mark.slow
+def test_a_client_that_was_started_early_gets_the_runs_variables():
+    with started_early(True):
+        (early,) = wandb_process._early.values()
+        with closing(client_for(environment() | {"WANDB_MODE": "dryrun"})) as client:
+            assert client is early
+            assert client.call("settings")["mode"] == "dryrun"
+
+
+def test_an_early_client_ends_if_it_is_unfit_or_unused(monkeypatch):
+    before = psutil.Process().children()
+    with started_early(True):
+        (early,) = wandb_process._early.values()
+        monkeypatch.setenv("WANDB_ERROR_REPORTING", "0")
+        with closing(client_for(environment())) as client:
+            assert client is not early
+    with started_early(True):
+        assert psutil.Process().children() != before
+    assert psutil.Process().children() == before
 
 
 def test_disabled_leaves_nothing():
