@@ -10,6 +10,7 @@ from multiprocessing import forkserver
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
+import no_figures
 from support import free_port
 
 from fl_lightning.__main__ import main
@@ -105,5 +106,6 @@ def _run(arguments, environment, folder, address):
     server()._forkserver_address = address
     server()._forkserver_alive_fd = forkserver._forkserver._forkserver_alive_fd
     server().ensure_running = lambda: None
+    no_figures.switch_off()
     sys.argv = ["fl-lightning", *map(str, arguments)]
     main()

@@ -114,6 +114,10 @@ def served(tmp_path):
 
 @pytest.fixture
 def without_figures(monkeypatch):
-    """Drawing takes most of a tiny run's time, and is covered by the tests of the command line."""
-    for name in ("results.plot_curves", "results.plot_confusion", "folder.plot_partition"):
-        monkeypatch.setattr(f"fl_lightning.tracking.{name}", lambda *_: None)
+    """In this process, and in those of a sweep's runs."""
+    import no_figures  # After the engine, whose import is quicker.
+
+    no_figures.switch_off(monkeypatch.setattr)
+    for module in ("pool", "estimate"):
+        name = f"fl_lightning.study.{module}.start_process"
+        monkeypatch.setattr(name, no_figures.start_process_without)

@@ -154,6 +154,7 @@ def test_callbacks_of_one_class_merge_and_fedavg_is_first(printed):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_figures")
 def test_python_the_command_line_and_the_stored_config_give_one_run():
     fit("python")
     cli("fit", *TINY, "--trainer.run_dir=line", "--trainer.devices=1")
@@ -188,6 +189,7 @@ def test_the_run_folder():
     assert results()["format_version"] == 1
 
 
+@pytest.mark.usefixtures("without_figures")
 def test_without_a_run_dir_the_same_command_finds_its_folder(capsys):
     options = [*TINY, "--trainer.rounds=1", "--trainer.devices=1"]
     cli("fit", *options)
@@ -203,6 +205,7 @@ def test_without_a_run_dir_the_same_command_finds_its_folder(capsys):
 @pytest.mark.parametrize(
     "options", [["--ckpt_path=run/best.ckpt"], ["--trainer.run_dir=run"], ["-c", "run/config.yaml"]]
 )
+@pytest.mark.usefixtures("without_figures")
 def test_validate_and_test_repeat_the_runs_scores(options, capsys):
     scores, before = fit(seed=4), snapshot("run")
     for command, split in (("validate", "val"), ("test", "test")):
@@ -214,6 +217,7 @@ def test_validate_and_test_repeat_the_runs_scores(options, capsys):
     assert snapshot("run") == before
 
 
+@pytest.mark.usefixtures("without_figures")
 def test_predict_repeats_the_test_predictions_in_the_users_labels():
     write_folders("set", ["none", "mild", "=severe"])
     cli("fit", *FOLDER, *QUICK, "--data.source.classes=[none,mild,=severe]", "--data.image_size=6")
@@ -238,6 +242,7 @@ def test_predict_repeats_the_test_predictions_in_the_users_labels():
     assert [str(row["p_mild"]) for row in in_python] == [row["p_mild"] for row in expected]
 
 
+@pytest.mark.usefixtures("without_figures")
 def test_sites_and_groups_reach_the_results():
     lines = ["image,label,split,site,patient"]
     for number in range(16):
@@ -268,6 +273,7 @@ def test_partition_trains_nothing_and_overwrites_no_run(capsys):
         cli("partition", *TINY, *QUICK, "--data.partition.num_clients=2")
 
 
+@pytest.mark.usefixtures("without_figures")
 def test_named_classes_need_an_order_only_where_it_matters():
     write_folders("set", ["mild", "none", "severe"])
     nominal = ["--model.head=CrossEntropy", "--trainer.monitor=balanced_accuracy"]

@@ -97,6 +97,7 @@ def test_pixels_are_normalised():
 
 
 @pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.usefixtures("without_figures")
 def test_a_users_module_trains_on_grey_images(channels):
     backbone = nn.Sequential(nn.Conv2d(channels, 2, 3), nn.ReLU())
     before = backbone[0].weight.detach().clone()
@@ -180,6 +181,7 @@ def test_a_users_choice_of_implementation_stands():
     assert optimizer.param_groups[0]["fused"] is False
 
 
+@pytest.mark.usefixtures("without_figures")
 def test_a_subclass_of_client_is_not_rebuilt_as_a_plain_one():
     class Inverted(Client):
         def features(self, images):

@@ -82,6 +82,7 @@ def test_runs_have_the_bits_of_fit_and_only_what_is_missing_runs(capsys, without
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_figures")
 def test_failures_stop_nothing_else_and_are_retried_on_request(own_class, monkeypatch, capsys):
     kinds = {"raises": {"trainer.callbacks+": "toys.Fault"}, "dies": own_class, "fine": {}}
     write_study({"kind": kinds})
@@ -299,6 +300,7 @@ def test_a_staged_cache_is_read_in_place_of_the_shared_one(capsys, without_figur
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_figures")
 def test_the_estimate_scales_with_the_schedule_and_starts_no_run(capsys):
     lengths = {"short": {}, "long": {"trainer.rounds": 30000, "config": "method/moon"}}
     write_study({"length": lengths}, seeds=[0, 1], **{"data.source.train_size": 600})

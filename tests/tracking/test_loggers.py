@@ -47,6 +47,7 @@ def by_round(key):
     return [(row["round"], row[key]) for row in rows()]
 
 
+@pytest.mark.usefixtures("without_figures")
 def test_every_logger_has_each_round_once_after_a_failure_and_a_resume():
     memory = Memory()
     Path("crash").touch()

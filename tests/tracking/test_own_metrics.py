@@ -170,6 +170,7 @@ def test_a_monitor_without_one_meaning_is_refused_before_training(settings, mess
     assert not Path("run/metrics.jsonl").exists()
 
 
+@pytest.mark.usefixtures("without_figures")
 def test_a_run_selects_and_tests_by_the_users_metric():
     data = tiny_data(source=write_hospitals(), partition=Natural())
     given = {"auroc": tm.AUROC("multiclass", num_classes=3), "sure": Confidence()}
@@ -189,6 +190,7 @@ def test_a_run_selects_and_tests_by_the_users_metric():
     assert again["worst_site"]["sure"] == found["test_worst_site"]["sure"]
 
 
+@pytest.mark.usefixtures("without_figures")
 def test_personal_models_are_scored_too():
     found = fit(
         model=tiny_model(metrics={"near": Near()}),
@@ -201,6 +203,7 @@ def test_personal_models_are_scored_too():
     assert rows()[0]["val/near"] == rows()[0]["personal/near"] == found["personal"]["val"]["near"]
 
 
+@pytest.mark.usefixtures("without_figures")
 def test_python_and_the_command_line_name_one_run(capsys):
     used = tm.AUROC(**FIVE)
     used.update(torch.rand(4, 5), torch.arange(4))
@@ -223,6 +226,7 @@ def test_a_config_keeps_an_argument_that_the_metric_renames():
     assert again["sure"] == results()["test"]["sure"]
 
 
+@pytest.mark.usefixtures("without_figures")
 def test_a_checkpoint_is_of_use_without_the_metrics_of_its_script(capsys, monkeypatch):
     fit(model=tiny_model(metrics={"sure": Confidence(2), "near": Near()}), rounds=1)
     with pytest.raises(InputError, match=r"differs in the layers of model.metrics.sure"):
@@ -289,6 +293,7 @@ def test_lightnings_trainer_monitors_the_same_scores(one_thread):
     assert all(key.startswith(("backbone.", "head.")) for key in model.state_dict())
 
 
+@pytest.mark.usefixtures("without_figures")
 def test_a_huge_batch_size_allocates_only_for_the_images(monkeypatch):
     model, data = tiny_model(), tiny_data(batch_size=10**8)
     sizes, empty = [], torch.empty
