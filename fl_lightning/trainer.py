@@ -44,6 +44,7 @@ from fl_lightning.inference.rebuilding import is_proven, trained_model
 from fl_lightning.inference.score_files import ScoreFiles
 from fl_lightning.inference.scoring import Scoring
 from fl_lightning.models.options import Options
+from fl_lightning.runtime.compiler import require_compiler
 from fl_lightning.runtime.hardware import Hardware
 from fl_lightning.runtime.placement import find_placement
 from fl_lightning.runtime.spares import expect_workers
@@ -75,8 +76,8 @@ class FederatedTrainer:
         centralized: Train the baseline: all clients' data pooled, with one optimiser throughout.
         run_dir: The run folder. By default one under runs/, named after the settings.
         accelerator: By default CUDA, where there is a GPU.
-        devices: Workers per node. By default one per GPU, or else what keeps the cores busy. With
-            more workers than GPUs, they share them.
+        devices: Workers per node. By default one per GPU, or up to three for a small model, or else
+            what keeps the cores busy. With more workers than GPUs, they share them.
         num_nodes: By default what srun or torchrun says.
         threads: CPU threads per worker. Unlike the number of workers, this changes the rounding.
         precision: Of the forward and backward passes. Weights are always float32. auto is
@@ -101,6 +102,8 @@ class FederatedTrainer:
         logger: Lightning loggers, such as CSVLogger, that get each round's row.
         target_sensitivity: Refer from the highest probability that still reaches this sensitivity
             on validation. By default, from the one with the best sensitivity plus specificity.
+        compile: Train on full batches through `torch.compile`. This changes the rounding, takes
+            a while at the start, and needs a C++ compiler, or Triton on a GPU.
 
     Attributes:
         folder: The run folder of the last `fit` or `partition`.
@@ -150,6 +153,7 @@ class FederatedTrainer:
         monitor_mode: Literal["min", "max"] | None = None,
         logger: Logger | list[Logger] | None = None,
         target_sensitivity: float | None = None,
+        compile: bool = False,
     ) -> None:
         require(
             devices == "auto" or isinstance(devices, Integral),
@@ -198,6 +202,7 @@ class FederatedTrainer:
             target_sensitivity is None or 0 < target_sensitivity <= 1,
             f"target_sensitivity must be above 0 and at most 1, not {target_sensitivity}",
         )
+        require(compile in (True, False), f"compile must be true or false, not {compile!r}")
         loggers_in(logger)
         self.rounds = rounds
         self.local_epochs = local_epochs
@@ -224,6 +229,7 @@ class FederatedTrainer:
         self.monitor_mode = monitor_mode
         self.logger = logger
         self.target_sensitivity = target_sensitivity
+        self.compile = bool(compile)
         vars(self).update({name: plain(value) for name, value in vars(self).items()})
         self.folder = self.run_dir
         self._request = Request()
@@ -251,6 +257,8 @@ class FederatedTrainer:
         is_serial = self.centralized or self.clients_per_round == 1
         if placement.alone and not is_serial and hardware.local_workers(2) > 1:
             expect_workers()
+        if self.compile:
+            require_compiler(hardware.uses_cuda)
         with process_kept(), self._traced(model, datamodule) as trace:
             run = self._plan(model, datamodule, seed, processes=placement.count)
             return fit_run(run, trace, hardware, placement)
@@ -482,6 +490,7 @@ class FederatedTrainer:
                 self.centralized,
                 self.monitor,
                 calls_hooks,
+                self.compile,
             ),
             monitor_mode=self.monitor_mode,
             logger=self.logger,

@@ -24,12 +24,15 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 SPEED = ROOT / "benchmarks/speed"
 # The parts of a stage run side by side, so those that are timed have one each.
-STAGES = (("tests", "bits"), ("protocol",), ("speed",))
+STAGES = (("tests", "bits"), ("protocol",), ("speed",), ("full-size",), ("compile",), ("graphs",))
 PARTS = [part for parts in STAGES for part in parts]
 # A stage must end by this share of the time. What it leaves goes to the next. The tests are no
 # smaller in a rehearsal.
-SHARES, SHARES_IF_SMALL = (0.45, 0.55, 1.0), (0.65, 0.75, 1.0)
+SHARES, SHARES_IF_SMALL = (0.2, 0.25, 0.45, 0.7, 0.88, 1.0), (0.45, 0.5, 0.7, 0.8, 0.9, 1.0)
+# The product does not offer these, so their failure is a finding and no fault.
+TRIALS = ("graphs",)
 SECONDS_TO_WIND_UP = 20
+FULL_SIZE = (632, 512)
 WORKERS_PER_GPU = (1, 2, 4)
 QUIET = {"WANDB_MODE": "disabled", "HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
 # The check starts its own workers, whatever job it is in.
@@ -55,6 +58,7 @@ def prepare_environment(scratch: Path, given: argparse.Namespace) -> None:
     os.environ["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, paths)))
     sys.path.insert(0, str(scratch / "packages"))
     os.environ.update(QUIET, XDG_CACHE_HOME=str(scratch / "cache"))
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(scratch / "compiled")
     for name in LAUNCHERS:
         os.environ.pop(name, None)
     if given.pretend_gpus:
@@ -96,25 +100,44 @@ class Plan:
         return [self.script("protocol", HERE / "protocol.py", *self.small)]
 
     def speed(self) -> list[Step]:
-        gpus, steps = len(self.about["gpus"]), []
-        sizes = ["--clients=4", "--images=2"] * self.given.small
-        for work in ("thesis", "paper"):
-            common = [Path.cwd(), work, "--device=cuda", *sizes]
-            workers = [each * gpus for each in WORKERS_PER_GPU]
-            grid = [*self.small, "--grid", *workers, "--", *common]
-            steps.append(self.script(f"{work}, fl-lightning", HERE / "grid.py", *grid))
-            threads = f"--threads={min(self.about['cores'], 8)}"
-            steps.append(self.script(f"{work}, loop", SPEED / "with_loop.py", *common, threads))
-            if work == "thesis" and find_spec("pfl"):
-                steps.append(self._pfl(gpus, common))
-        return steps
+        workers = [each * len(self.about["gpus"]) for each in WORKERS_PER_GPU]
+        return [
+            step
+            for work in ("thesis", "paper")
+            for step in (self._ours(work, "speed", "--grid", *workers), *self._peers(work, "speed"))
+        ]
 
-    def _pfl(self, gpus: int, arguments: list[Any]) -> Step:
-        """pfl gives each process a GPU of its own."""
+    def full_size(self) -> list[Step]:
+        size = (20, 16) if self.given.small else FULL_SIZE
+        return [self._ours("paper", "full", "--size", *size), *self._peers("paper", "full")]
+
+    def compile(self) -> list[Step]:
+        bits = self.script("bits", HERE / "bits.py", "--compile", *self.small)
+        flags = ["--compile", "--grid", len(self.about["gpus"])]
+        return [bits, *(self._ours(work, "speed", *flags) for work in ("thesis", "paper"))]
+
+    def graphs(self) -> list[Step]:
+        switch = ["env", "TORCHINDUCTOR_CUDAGRAPHS=1"]
+        return [Step(step.name, [*switch, *step.command]) for step in self.compile()[:2]]
+
+    def _work(self, work: str, folder: str) -> list[Any]:
+        sizes = ["--clients=4", "--images=2"] * self.given.small
+        return [Path.cwd() / folder, work, "--device=cuda", *sizes]
+
+    def _ours(self, work: str, folder: str, *flags: object) -> Step:
+        """This also writes the images and weights that the peers read."""
+        grid = [*self.small, *flags, "--", *self._work(work, folder)]
+        return self.script(f"{work}, fl-lightning", HERE / "grid.py", *grid)
+
+    def _peers(self, work: str, folder: str) -> list[Step]:
+        common, gpus = self._work(work, folder), len(self.about["gpus"])
+        threads = f"--threads={min(self.about['cores'], 8)}"
+        loop = self.script(f"{work}, loop", SPEED / "with_loop.py", *common, threads)
+        # pfl gives each process a GPU of its own.
         torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={gpus}"]
         torchrun += ["--master-addr=127.0.0.1"]
-        command = [sys.executable, *torchrun * (gpus > 1), *self.runner, SPEED / "with_pfl.py"]
-        return Step("thesis, pfl", [*command, *arguments])
+        pfl = [sys.executable, *torchrun * (gpus > 1), *self.runner, SPEED / "with_pfl.py", *common]
+        return [loop, *[Step(f"{work}, pfl", pfl)] * self.about["pfl"]]
 
 
 def check(given: argparse.Namespace) -> bool:
@@ -123,7 +146,7 @@ def check(given: argparse.Namespace) -> bool:
     report: dict[str, Any] = {"pretend": bool(given.pretend_gpus), "small": given.small}
 
     def run(part: str, share: float) -> dict[str, Any]:
-        return run_part(getattr(plan, part)(), started + share * allowed)
+        return run_part(getattr(plan, part.replace("-", "_"))(), started + share * allowed)
 
     def record(part: str, outcome: dict[str, Any]) -> None:
         report[part] = outcome
@@ -147,7 +170,7 @@ def check(given: argparse.Namespace) -> bool:
             except BaseException:
                 stop.set()
                 raise
-    return all(report[part]["status"] == "passed" for part in given.only)
+    return all(report[part]["status"] == "passed" for part in given.only if part not in TRIALS)
 
 
 def _in_a_line(row: dict[str, Any]) -> str:
@@ -161,7 +184,7 @@ def options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
     parser.add_argument("--results", type=absolute, default="gpu-check.json")
     parser.add_argument("--wheels", type=absolute, default=ROOT / "wheels")
-    parser.add_argument("--minutes", type=float, default=8, help="The limit for all of it.")
+    parser.add_argument("--minutes", type=float, default=20, help="The limit for all of it.")
     parser.add_argument("--only", nargs="+", choices=["machine", *PARTS], default=PARTS)
     parser.add_argument("--small", action="store_true", help="Tiny work, for a rehearsal.")
     parser.add_argument("--pretend-gpus", type=int, metavar="N", help="Rehearse on a CPU.")

@@ -2,6 +2,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fl_lightning.federation.client_state import ClientStates
+from fl_lightning.federation.compiled import CompiledParts
 from fl_lightning.federation.global_model import GlobalModel
 from fl_lightning.federation.lightning.stand_in import StandInTrainer
 from fl_lightning.federation.recipe import Recipe
@@ -20,6 +21,7 @@ class StageContext:
     seed: int
     trainer: StandInTrainer
     replays: dict[str, Any] = field(default_factory=dict)
+    compiled: CompiledParts = field(default_factory=CompiledParts)
 
     @property
     def module(self) -> Any:

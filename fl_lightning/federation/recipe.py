@@ -14,3 +14,4 @@ class Recipe:
     monitor: str = "train/loss"
     # The first revision called a module's `training_step` alone, and its counters stayed at 0.
     calls_hooks: bool = True
+    compiles: bool = False

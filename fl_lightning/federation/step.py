@@ -37,6 +37,7 @@ class GradientStep:
     ) -> None:
         self._local, self._optimizer, self._scaler = local, optimizer, scaler
         self._workers, self._trainer = context.workers, context.trainer
+        self._compiled = context.compiled
         self._on_batch = implementing(callbacks, "on_batch")
         self._penalising = implementing(callbacks, "penalty")
         self._before_step = implementing(callbacks, "on_before_step")
@@ -61,13 +62,14 @@ class GradientStep:
             outputs.update(self._accumulate(batch, index))
             return outputs.get("loss")
 
-        if not is_stepping:
-            closure()
-        elif trainer.has("optimizer_step"):
-            (optimizer,) = trainer.strategy._lightning_optimizers
-            trainer.call("optimizer_step", trainer.current_epoch, index, optimizer, closure)
-        else:
-            self._step(self._optimizer, closure)
+        with self._compiled.in_use():
+            if not is_stepping:
+                closure()
+            elif trainer.has("optimizer_step"):
+                (optimizer,) = trainer.strategy._lightning_optimizers
+                trainer.call("optimizer_step", trainer.current_epoch, index, optimizer, closure)
+            else:
+                self._step(self._optimizer, closure)
         return outputs
 
     def _accumulate(self, batch: Batch, index: int) -> Outputs:

@@ -35,7 +35,7 @@ def kernels_chosen(on_cuda: bool, deterministic: bool | None, tf32: TF32) -> Ite
         convolutions = bool(tf32) if on_cuda else _is_tf32(cudnn.conv)
         undo.enter_context(_rounding(on_cuda and tf32 is True, convolutions))
         if on_cuda and deterministic is False:
-            undo.enter_context(_algorithms(deterministic=False))
+            undo.enter_context(algorithms_chosen(deterministic=False))
             undo.enter_context(attribute_set(cudnn, "benchmark", True))
         elif on_cuda or deterministic:
             undo.enter_context(_repeatable(strict=bool(deterministic)))
@@ -61,7 +61,7 @@ def _repeatable(strict: bool) -> Iterator[None]:
         _overruled("torch.backends.cudnn.benchmark", "trainer.deterministic=false")
     with ExitStack() as undo:
         undo.enter_context(variables_by_default(CUBLAS_WORKSPACE_CONFIG=":4096:8"))
-        undo.enter_context(_algorithms(deterministic=True, warn_only=not strict))
+        undo.enter_context(algorithms_chosen(deterministic=True, warn_only=not strict))
         undo.enter_context(attribute_set(cudnn, "benchmark", False))
         # This would cost a kernel for each new tensor, and changes no result.
         undo.enter_context(
@@ -73,7 +73,7 @@ def _repeatable(strict: bool) -> Iterator[None]:
 
 
 @contextmanager
-def _algorithms(deterministic: bool, warn_only: bool = False) -> Iterator[None]:
+def algorithms_chosen(deterministic: bool, warn_only: bool = False) -> Iterator[None]:
     was_deterministic = torch.are_deterministic_algorithms_enabled()
     only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
     torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)

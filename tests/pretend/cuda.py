@@ -5,6 +5,7 @@ import socket
 
 import torch
 import torch._dynamo  # Optimisers import it late, and it would look for a real GPU.
+import torch.utils._triton
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
@@ -49,6 +50,9 @@ def install():
     torch.optim.Optimizer._accelerator_graph_capture_health_check = lambda self: None
     torch.load, torch.autocast.__init__, torch.export.export = _load, _autocast, _export
     torch._C._group_tensors_by_device_and_dtype = _group
+    # Tracing would get no further than the modes below, so what is compiled runs as it is.
+    torch.compile = lambda function, **_: function
+    vars(torch.utils._triton).update(has_triton=lambda: True, get_triton_version=lambda: (0, 0))
     socket.gethostname = _hostname
     Calls().__enter__()
     Kernels().__enter__()

@@ -11,6 +11,7 @@ from fl_lightning._base.seeding import reseed
 from fl_lightning.client import Client
 from fl_lightning.data.prepared import TrainingData
 from fl_lightning.errors import require
+from fl_lightning.federation.compilable import choose_parts
 from fl_lightning.federation.context import StageContext
 from fl_lightning.federation.lightning.evaluating import OwnEvaluation
 from fl_lightning.federation.lightning.refusals import notes_on, require_served
@@ -126,4 +127,6 @@ def rehearse(
         notes.append(f"{count} of the model's layers are in eval mode, and stay so in training")
     if isinstance(model, Client):
         model._try_class_weights(data.validation.num_classes)
+    if trainer.recipe.compiles:
+        notes += choose_parts(context, data)
     return notes

@@ -1,0 +1,123 @@
+"""How many workers `devices=auto` puts on a node's GPUs.
+
+Processes take turns on a card, so a second one gains only what the first leaves idle. That is much
+where the host takes longer to launch a step's kernels than the card takes to run them, and nothing
+elsewhere. The constants are reasoned, not measured, and err towards one worker for each card.
+"""
+
+import multiprocessing
+import os
+import subprocess
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from fl_lightning.runtime.cluster import available_cores
+from fl_lightning.runtime.hardware import Hardware
+
+# The host's time for one operator, and the pace of a modest card: operations and bytes a second.
+LAUNCH_SECONDS = 10e-6
+CARD_FLOPS, CARD_BYTES = 10e12, 300e9
+# Of a round's sum, which goes to the host, through gloo and back.
+SUM_BYTES = 0.5e9
+# A CUDA context with its libraries' work spaces, on the card and on the host.
+CONTEXT_BYTES, HOST_BYTES = 1.5e9, 4e9
+SHARE_OF_FREE_MEMORY = 0.5
+USUAL_PER_CARD, MOST_PER_CARD = 2, 3
+QUERY = ("--query-gpu=uuid,compute_mode,memory.free", "--format=csv,noheader,nounits")
+QUERY_SECONDS = 10
+CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+
+@dataclass(frozen=True)
+class Load:
+    """What a run asks of a GPU.
+
+    Attributes:
+        operators: Those of a training step.
+        flops: Its floating-point operations.
+        moved: The bytes that it reads and writes.
+        steps: A client's steps in a round, on average.
+        summed: The bytes of a round's sum.
+        memory: The most bytes that a worker's tensors take.
+    """
+
+    operators: int
+    flops: float
+    moved: float
+    steps: float
+    summed: int
+    memory: float
+
+
+def may_share(hardware: Hardware, cohort: int) -> bool:
+    """What can be told without looking at the model or asking the driver."""
+    return (
+        hardware.devices is None
+        and hardware.uses_cuda
+        and hardware.backend == "gloo"
+        and not multiprocessing.current_process().daemon
+        and min(cohort, _fed_by_cores(hardware)) > torch.cuda.device_count()
+    )
+
+
+def sharing_workers(hardware: Hardware, cohort: int, load: Load) -> int | None:
+    """For a node that trains `cohort` clients in a round. None leaves each card one worker."""
+    cards, launching = torch.cuda.device_count(), load.operators * LAUNCH_SECONDS
+    if max(load.flops / CARD_FLOPS, load.moved / CARD_BYTES) > launching:
+        return None
+    room = int(SHARE_OF_FREE_MEMORY * _free_on_each_card() // (CONTEXT_BYTES + load.memory))
+    on_the_host = int(_free_on_the_host() // (HOST_BYTES + 2 * load.summed))
+    most = min(cards * min(room, MOST_PER_CARD), on_the_host, _fed_by_cores(hardware))
+    # Five clients on two cards take two turns with four workers, and one with five.
+    workers = cohort if cohort <= most else min(most, cards * USUAL_PER_CARD)
+    if workers <= cards:
+        return None
+    turns_saved = -(-cohort // cards) - -(-cohort // workers)
+    pays = turns_saved * load.steps * launching > (workers - cards) * load.summed / SUM_BYTES
+    return workers if pays else None
+
+
+def _fed_by_cores(hardware: Hardware) -> int:
+    """A worker that is bound by launches keeps its core busy, and has helper threads besides."""
+    return available_cores() // (hardware.threads + 1)
+
+
+def _free_on_each_card() -> int:
+    """0 unless every card is known to admit several processes. A MIG slice is not listed.
+
+    Asking PyTorch would open a context on each card, and so shut others out of an exclusive one.
+    """
+    try:
+        said = subprocess.check_output(
+            ["nvidia-smi", *QUERY], text=True, timeout=QUERY_SECONDS, stderr=subprocess.DEVNULL
+        )
+    except (OSError, subprocess.SubprocessError):
+        return 0
+    free = {}
+    for line in said.splitlines():
+        match line.split(", "):
+            case [uuid, "Default", mebibytes] if mebibytes.isdecimal():
+                free[uuid.removeprefix("GPU-")] = int(mebibytes) * 2**20
+    cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return min(min(free.get(str(card.uuid), 0), card.total_memory) for card in cards)
+
+
+def _free_on_the_host() -> int:
+    """A job or a container is killed at its own limit, however much the machine has."""
+    limits = [psutil.virtual_memory().available]
+    for name, times in (("SLURM_MEM_PER_NODE", 1), ("SLURM_MEM_PER_CPU", available_cores())):
+        # 0 asks for all of it.
+        if (mebibytes := os.environ.get(name, "")).isdecimal() and int(mebibytes):
+            limits.append(int(mebibytes) * times * 2**20)
+    with suppress(OSError):
+        for line in OWN_CGROUPS.read_text().splitlines():
+            group = Path(line.split(":", 2)[2].lstrip("/"))
+            for one in (group, *group.parents):
+                for file in (one / "memory.max", "memory" / one / "memory.limit_in_bytes"):
+                    with suppress(OSError, ValueError):
+                        limits.append(int((CGROUPS / file).read_text()))
+    return min(limits)
