@@ -49,7 +49,7 @@ class Client(Scored):
     such as by loading weights into them.
 
     Args:
-        backbone: SmallNet, ConvNet, ResNet, or any module that maps images to features.
+        backbone: SmallNet, ConvNet, LeNet, ResNet, or any module that maps images to features.
         head: Binomial, CrossEntropy, OrdinalEncoding, Beta, Triangular, Exponential,
             CumulativeLink, WeightedKappa, or your own class.
         optimizer: Each client gets a new one in each round.
@@ -127,9 +127,8 @@ class Client(Scored):
         """A setting that is changed later takes effect, and is checked, as in the constructor."""
         if name == "prediction":
             require(value in (*RULES, "auto"), f"{name} must be mode, median or auto, not {value}")
-        is_free = CONSTRUCTED in vars(self) and name not in members(self)
-        is_layer = isinstance(value, Tensor | nn.Module) and type(self) is not Client
-        if name in OPTIONS and is_free and not is_layer:
+        is_free = name in OPTIONS and CONSTRUCTED in vars(self) and name not in members(self)
+        if is_free and (type(self) is Client or not isinstance(value, Tensor | nn.Module)):
             name, value = "_options", replace(self._options, **{name: value})
         super().__setattr__(name, value)
 

@@ -104,6 +104,10 @@ class FederatedTrainer:
             on validation. By default, from the one with the best sensitivity plus specificity.
         compile: Train on full batches through `torch.compile`. This changes the rounding, takes
             a while at the start, and needs a C++ compiler, or Triton on a GPU.
+        fast_convolutions: On a CPU, let shipped backbones convolve small maps by Winograd's or
+            Fourier's transform. This changes the rounding.
+        keep_freed_memory: Have glibc keep the memory that one step frees for the next. Without it,
+            workers are slower and may take less memory. The result is the same.
 
     Attributes:
         folder: The run folder of the last `fit` or `partition`.
@@ -154,6 +158,8 @@ class FederatedTrainer:
         logger: Logger | list[Logger] | None = None,
         target_sensitivity: float | None = None,
         compile: bool = False,
+        fast_convolutions: bool = True,
+        keep_freed_memory: bool = True,
     ) -> None:
         require(
             devices == "auto" or isinstance(devices, Integral),
@@ -202,7 +208,12 @@ class FederatedTrainer:
             target_sensitivity is None or 0 < target_sensitivity <= 1,
             f"target_sensitivity must be above 0 and at most 1, not {target_sensitivity}",
         )
-        require(compile in (True, False), f"compile must be true or false, not {compile!r}")
+        for name, switch in (
+            ("compile", compile),
+            ("fast_convolutions", fast_convolutions),
+            ("keep_freed_memory", keep_freed_memory),
+        ):
+            require(switch in (True, False), f"{name} must be true or false, not {switch!r}")
         loggers_in(logger)
         self.rounds = rounds
         self.local_epochs = local_epochs
@@ -230,6 +241,8 @@ class FederatedTrainer:
         self.logger = logger
         self.target_sensitivity = target_sensitivity
         self.compile = bool(compile)
+        self.fast_convolutions = bool(fast_convolutions)
+        self.keep_freed_memory = bool(keep_freed_memory)
         vars(self).update({name: plain(value) for name, value in vars(self).items()})
         self.folder = self.run_dir
         self._request = Request()
@@ -580,6 +593,8 @@ class FederatedTrainer:
             self.deterministic,
             self.tf32,
             self.process_group_backend,
+            self.fast_convolutions,
+            self.keep_freed_memory,
         ).tried(local_rank)
 
 

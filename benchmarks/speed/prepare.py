@@ -40,14 +40,19 @@ def write_inputs(folder: Path, work: Work, source: Source) -> None:
     rows = np.concatenate([train[:20_000], test[: HELD_OUT[work.data]]])
     np.save(folder / f"{work.data}-x.npy", data.cache.pixels[rows].squeeze())
     np.save(folder / f"{work.data}-y.npy", data.labels[rows])
+    write_weights(folder, work, data.cache.shape, len(data.classes))
+
+
+def write_weights(folder: Path, work: Work, shape: tuple[int, int, int], classes: int) -> None:
     model = model_of(work)
-    model.build(data.cache.shape, len(data.classes), seed=0)
+    model.build(shape, classes, seed=0)
     own = [tensor for key, tensor in model.state_dict().items() if "criterion" not in key]
-    torch.save(own, folder / f"{work.data}-initial.pt")
+    torch.save(own, work.initial_weights(folder))
 
 
 if __name__ == "__main__":
     folder, cifar = map(Path, sys.argv[1:])
     real = ImageFolder(cifar) if (cifar / "train").is_dir() else CIFAR10(cifar)
     write_inputs(folder, WORKS["thesis"], real)
+    write_weights(folder, WORKS["niid"], (3, 32, 32), 10)
     write_inputs(folder, WORKS["paper"], generated(WORKS["paper"]))

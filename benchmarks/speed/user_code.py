@@ -15,12 +15,16 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import models, transforms
 from work import Work, client_data, held_out
 
-IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-
 
 def architecture(work: Work) -> nn.Module:
     if work.is_paper:
         return models.resnet34(num_classes=8)
+    if work.is_niid:
+        return nn.Sequential(
+            *(nn.Conv2d(3, 6, 5), nn.ReLU(), nn.MaxPool2d(2)),
+            *(nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()),
+            *(nn.Linear(400, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10)),
+        )
     return nn.Sequential(
         *(nn.Conv2d(3, 64, 5), nn.MaxPool2d(3, 2), nn.ReLU()),
         *(nn.Conv2d(64, 64, 5), nn.MaxPool2d(3, 2), nn.ReLU(), nn.Flatten()),
@@ -31,7 +35,7 @@ def architecture(work: Work) -> nn.Module:
 def initial_model(folder: Path, work: Work) -> nn.Module:
     """With the weights that fl-lightning starts from."""
     model = architecture(work)
-    tensors = torch.load(folder / f"{work.data}-initial.pt")
+    tensors = torch.load(work.initial_weights(folder))
     model.load_state_dict(dict(zip(model.state_dict(), tensors, strict=True)))
     return model
 
@@ -39,7 +43,7 @@ def initial_model(folder: Path, work: Work) -> nn.Module:
 def optimizer(work: Work, parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
     if work.is_paper:
         return torch.optim.Adam(parameters, lr=1e-5, weight_decay=5e-4)
-    return torch.optim.SGD(parameters, lr=0.1)
+    return torch.optim.SGD(parameters, **work.sgd)
 
 
 def loss_of(work: Work, logits: Tensor, labels: Tensor) -> Tensor:
@@ -54,7 +58,7 @@ def _binomial_targets(device: torch.device) -> Tensor:
 
 
 def _normalise(work: Work) -> Callable[[Tensor], Tensor]:
-    return transforms.Normalize(*(IMAGENET if work.is_paper else (0.5, 0.5)))
+    return nn.Identity() if work.is_niid else transforms.Normalize(*work.mean_and_std)
 
 
 class Augmented(Dataset):
@@ -68,6 +72,8 @@ class Augmented(Dataset):
                 transforms.RandomApply([transforms.ColorJitter(0.2, 0.2)], 0.3),
                 transforms.Grayscale(3),
             ]
+        elif work.is_niid:
+            steps += [transforms.RandomCrop(32, padding=4)]
         else:
             steps += [
                 transforms.RandomCrop(32, padding=4),
@@ -107,10 +113,11 @@ def batches(folder: Path, work: Work, client: int) -> Iterable[tuple[Tensor, Ten
 def train(model: nn.Module, folder: Path, work: Work, client: int, device: str) -> None:
     model.train()
     local = optimizer(work, model.parameters())
-    for images, labels in batches(folder, work, client):
-        local.zero_grad()
-        loss_of(work, model(images.to(device)), labels.to(device)).backward()
-        local.step()
+    for _ in range(work.epochs):
+        for images, labels in batches(folder, work, client):
+            local.zero_grad()
+            loss_of(work, model(images.to(device)), labels.to(device)).backward()
+            local.step()
 
 
 @torch.no_grad()

@@ -21,7 +21,7 @@ from fl_lightning.federation.stage import StageRun
 from fl_lightning.federation.step import GradientStep
 from fl_lightning.federation.summation import UpdateSum
 from fl_lightning.hooks import Callback, Local, Round, Samples
-from fl_lightning.models import Binomial, ConvNet, CrossEntropy, ResNet
+from fl_lightning.models import Binomial, ConvNet, CrossEntropy, LeNet, ResNet
 from fl_lightning.runtime.workers import Workers
 
 
@@ -40,17 +40,21 @@ class Arrays(Source):
         return Catalog(images, labels, classes, splits=splits, sites=sites + [""] * tests)
 
 
-def model_of(work: Work) -> Client:
+def model_of(work: Work, probe: bool = False) -> Client:
+    mean, std = work.mean_and_std
+    settings = {"mean": mean, "std": std, "freeze": ["backbone."] if probe else None}
     if not work.is_paper:
-        return Client(ConvNet(), CrossEntropy(), partial(torch.optim.SGD, lr=0.1))
+        backbone = LeNet() if work.is_niid else ConvNet()
+        return Client(backbone, CrossEntropy(), partial(torch.optim.SGD, **work.sgd), **settings)
     adam = partial(torch.optim.Adam, lr=1e-5, weight_decay=5e-4)
-    mean, std = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-    return Client(ResNet("resnet34"), Binomial(), adam, mean=mean, std=std)
+    return Client(ResNet("resnet34"), Binomial(), adam, **settings)
 
 
 def augmentation_of(work: Work) -> Augmentation:
     if not work.augmented:
         return Augmentation()
+    if work.is_niid:
+        return Augmentation(0.5, 0, 4)
     if work.is_paper:
         return Augmentation(0.5, 0.5, 0, 10, 0.3, 0.2, 0.2, jitter_probability=0.3)
     return Augmentation(0.5, 0, 4, 15, brightness=0.2, contrast=0.2, saturation=0.2, hue=0.1)
@@ -67,14 +71,16 @@ PARTS = {
 clock, spent = Clock(), [Counter()]
 
 
-class Timer(Callback):
-    def __init__(self, idle_rounds: int) -> None:
-        self.idle_rounds = idle_rounds
+class Idle(Callback):
+    def __init__(self, rounds: int) -> None:
+        self.rounds = rounds
 
     def on_client_start(self, local: Local) -> None:
-        if local.round <= self.idle_rounds:
+        if local.round <= self.rounds:
             local.phases = []
 
+
+class Timer(Callback):
     def on_round_end(self, round: Round) -> None:
         clock.round_ended()
         spent.append(Counter())
@@ -91,9 +97,14 @@ def timed(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def fit(
-    folder: Path, work: Work, accelerator: str, method: str | None = None, **settings: Any
+    folder: Path,
+    work: Work,
+    accelerator: str,
+    method: str | None = None,
+    probe: bool = False,
+    **settings: Any,
 ) -> tuple[FederatedTrainer, Client, FederatedData]:
-    model = model_of(work)
+    model = model_of(work, probe)
     data = FederatedData(
         Arrays(folder, work),
         Natural(),
@@ -102,12 +113,13 @@ def fit(
         val_fraction=0,
         cache_dir=folder / "cache",
     )
-    idle_rounds = 0 if work.warms_up_on(accelerator) else work.rounds - 1
+    idle = [] if probe or work.warms_up_on(accelerator) else [Idle(work.rounds - 1)]
     with tempfile.TemporaryDirectory(dir=folder) as run_dir:
         trainer = FederatedTrainer(
             rounds=work.rounds,
+            local_epochs=work.epochs,
             clients_per_round=work.cohort,
-            callbacks=[getattr(callbacks, method or "FedAvg")(), Timer(idle_rounds)],
+            callbacks=[getattr(callbacks, method or "FedAvg")(), Timer(), *idle],
             run_dir=run_dir,
             accelerator=accelerator,
             wandb=WandB("disabled"),
@@ -127,9 +139,11 @@ if __name__ == "__main__":
         given.work,
         given.device,
         given.method,
+        given.probe,
         devices=given.workers or "auto",
         threads=given.threads,
         precision=given.precision,
+        **({given.off: False} if given.off else {}),
     )
     worker = trainer._hardware().one_worker()
     test = prepare(data, 0).samples("test", worker.device)

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -67,15 +68,17 @@ if __name__ == "__main__":
     work = given.work
     torch.set_num_threads(given.threads)
     np.random.seed(0)
-    module = Model()
-    model = PyTorchModel(module, torch.optim.SGD, torch.optim.SGD(module.parameters(), lr=1))
+    module, local = Model(), partial(torch.optim.SGD, **work.sgd)
+    model = PyTorchModel(module, local, torch.optim.SGD(module.parameters(), lr=1))
     clients = FederatedDataset(dataset_of, get_user_sampler("minimize_reuse", range(work.clients)))
     WithoutEvaluation().run(
         NNAlgorithmParams(work.rounds, work.rounds, work.cohort, val_cohort_size=0),
         SimulatedBackend(clients, clients, [WeightByDatapoints()]),
         model,
         NNTrainHyperParams(
-            local_num_epochs=1, local_learning_rate=0.1, local_batch_size=work.batch_size
+            local_num_epochs=work.epochs,
+            local_learning_rate=work.sgd["lr"],
+            local_batch_size=work.batch_size,
         ),
         NNEvalHyperParams(work.batch_size),
         [Timer()],

@@ -6,10 +6,12 @@ import sys
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 HELD_OUT = {"cifar": 1000, "phantom": 64}
+IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 RESULT = "RESULT "
 
 
@@ -17,7 +19,7 @@ RESULT = "RESULT "
 class Work:
     """Client k holds the images from k·`images` on. Only the last round is timed.
 
-    The rounds before it warm up. On a CPU the paper's are too long, and train for no epoch.
+    The rounds before it warm up. On a CPU a ResNet's are too long, and train for no epoch.
     """
 
     data: str = "cifar"
@@ -27,10 +29,27 @@ class Work:
     batch_size: int = 32
     augmented: bool = False
     rounds: int = 2
+    network: str = "ConvNet"
+    epochs: int = 1
 
     @property
     def is_paper(self) -> bool:
         return self.data == "phantom"
+
+    @property
+    def is_niid(self) -> bool:
+        return self.network == "LeNet"
+
+    @property
+    def sgd(self) -> dict[str, float]:
+        return {"lr": 0.01, "momentum": 0.9, "weight_decay": 1e-5} if self.is_niid else {"lr": 0.1}
+
+    @property
+    def mean_and_std(self) -> tuple[Any, Any]:
+        return IMAGENET if self.is_paper else (0.0, 1.0) if self.is_niid else (0.5, 0.5)
+
+    def initial_weights(self, folder: Path) -> Path:
+        return folder / f"{self.network}-initial.pt"
 
     def warms_up_on(self, device: str) -> bool:
         return device == "cuda" or not self.is_paper
@@ -40,7 +59,9 @@ WORKS = {
     "thesis": Work(augmented=True),
     "thesis-plain": Work(),
     "cross-device": Work(clients=1000, images=20, cohort=100),
-    "paper": Work("phantom", 5, 320, 5, 16, augmented=True),
+    "niid": Work("cifar", 10, 500, 10, 64, augmented=True, network="LeNet", epochs=10),
+    "paper": Work("phantom", 5, 320, 5, 16, augmented=True, network="ResNet"),
+    "paper-short": Work("phantom", 4, 96, 4, 16, network="ResNet"),
     "10 clients": Work(clients=10, images=20, cohort=10),
     "100 clients": Work(clients=100, images=20, cohort=100),
     "1,000 clients": Work(clients=1000, images=20, cohort=1000),
@@ -60,6 +81,8 @@ def options(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--channels_last", action="store_true")
     parser.add_argument("--precision", default="32-true")
     parser.add_argument("--method")
+    parser.add_argument("--off", help="A switch of the trainer.")
+    parser.add_argument("--probe", action="store_true", help="Freeze the backbone.")
     parser.add_argument("--clients", type=int, help="For a rehearsal. All take part.")
     parser.add_argument("--images", type=int, help="For a rehearsal.")
     given = parser.parse_args(arguments)

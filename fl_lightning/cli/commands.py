@@ -47,7 +47,7 @@ CHOICES: dict[str, tuple[Any, tuple[type, ...]]] = {
     "trainer.callbacks": (shipped, (Callback,)),
 }
 USE_CHECKPOINT = ("validate", "test", "predict", "export")
-DECIDE_THE_BITS = ("precision", "threads", "deterministic", "tf32")
+DECIDE_THE_BITS = ("precision", "threads", "deterministic", "tf32", "fast_convolutions")
 ADDRESSED = re.compile(r"--trainer\.callbacks\.(_*[A-Z]\w*)\.([^=]+)(?:=(.*))?", re.DOTALL)
 
 

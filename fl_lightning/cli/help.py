@@ -29,7 +29,7 @@ IDLE = {
 OF_USE = [
     f"trainer.{name}"
     for name in ("run_dir", "accelerator", "threads", "precision", "deterministic", "tf32")
-] + ["trainer.target_sensitivity"]
+] + ["trainer.target_sensitivity", "trainer.fast_convolutions", "trainer.keep_freed_memory"]
 EPILOG = (
     "A class has options of its own, as in --model.head=Beta --model.head.eta=0.5. To list them, "
     "name it after .help, as in --model.head.help=Beta or --trainer.callbacks.help=FedProx. "

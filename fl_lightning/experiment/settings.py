@@ -14,6 +14,7 @@ CIRCUMSTANCES = (
     "trainer.devices",
     "trainer.num_nodes",
     "trainer.process_group_backend",
+    "trainer.keep_freed_memory",
     "trainer.allow_code_change",
     "trainer.wandb",
     "trainer.logger",
@@ -53,6 +54,7 @@ ADDED_LATER = {
     **dict.fromkeys(f"model.{name}" for name in ("freeze", "lora_rank", "norm")),
     "model.projection_size": None,
     "trainer.compile": False,
+    "trainer.fast_convolutions": True,
     "data.eval_batch_size": None,
     "data.keep_features": True,
 }

@@ -11,6 +11,7 @@ from lightning.pytorch import Callback as LightningCallback
 from fl_lightning._base.configurable import class_path
 from fl_lightning._base.console import say
 from fl_lightning._base.files import writing
+from fl_lightning._base.formats import FIRST_REVISION
 from fl_lightning._base.members import gradient_hooks
 from fl_lightning._base.scores import NEED_ORDER, SCORES
 from fl_lightning._base.seeding import reseed
@@ -50,8 +51,10 @@ from fl_lightning.hooks import Callback, Setup, Stage
 from fl_lightning.hooks.callback import implementing
 from fl_lightning.hooks.setup import stage_folder
 from fl_lightning.hooks.wrapped import unwrapped
+from fl_lightning.runtime.convolutions import allowed
 from fl_lightning.runtime.hardware import device_name
 from fl_lightning.runtime.kernels import kernels_in_use
+from fl_lightning.runtime.switches import attribute_set
 from fl_lightning.runtime.workers import Workers
 from fl_lightning.tracking.folder import RunFolder, is_complete
 from fl_lightning.tracking.inspection import summary
@@ -131,6 +134,8 @@ class Run:
         start = Start(self.model, self.folder, self.callbacks)
         start.agree(self.experiment, self.allow_code_change, workers)
         with ExitStack() as cleanup:
+            is_revised = self.experiment.revision != FIRST_REVISION
+            cleanup.enter_context(attribute_set(allowed, "fourier", is_revised))
             config = self.experiment.config
             loggers = RunLoggers(self.logger, workers.fabric, self.folder.path, config)
             workers.on_main(cleanup.enter_context(loggers).build)

@@ -4,7 +4,7 @@ In shapes and formulas, B is the size of a batch, and C the number of classes, w
 from 0. Layers exist only after `build`, which `Client` calls once the data is known.
 """
 
-from fl_lightning.models.backbones import Backbone, ConvNet, ResNet, SmallNet
+from fl_lightning.models.backbones import Backbone, ConvNet, LeNet, ResNet, SmallNet
 from fl_lightning.models.heads import (
     CrossEntropy,
     CumulativeLink,
@@ -26,6 +26,7 @@ __all__ = [
     "Exponential",
     "Focal",
     "Head",
+    "LeNet",
     "OrdinalEncoding",
     "ResNet",
     "SmallNet",

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from fl_lightning._base.building import Buildable, made_by_build
 from fl_lightning._base.files import absolute
 from fl_lightning.errors import require, require_at_least, require_share
-from fl_lightning.models.fourier import FourierConv2d
 from fl_lightning.models.narrow_maps import guard_narrow_maps
 from fl_lightning.models.pretrained import fetch_weights, load_weights, names_a_file
 from fl_lightning.models.winograd import use_winograd
@@ -133,22 +132,53 @@ class ConvNet(Backbone):
     """
 
     def build(self, channels: int, height: int, width: int) -> None:
-        require(
-            min(height, width) >= 19,
-            f"ConvNet needs images of 19x19 or more, not {height}x{width}: set data.image_size",
-        )
+        _require_side(self, 19, height, width)
         layers: list[nn.Module] = []
         for inputs in (channels, 64):
             layers += [nn.Conv2d(inputs, 64, 5), nn.MaxPool2d(3, stride=2), nn.ReLU()]
             height, width = (height - 5) // 2, (width - 5) // 2
         layers += [nn.Flatten(), nn.Linear(64 * height * width, 384), nn.ReLU()]
         self.layers = nn.Sequential(*layers, nn.Linear(384, 192), nn.ReLU())
-        self.layers[3].__class__ = FourierConv2d
+        use_winograd(self)
 
     def forward(self, images: Tensor) -> Tensor:
         # The first pooling never reads what an even side's last row or column would give.
         height, width = (side - 1 + side % 2 for side in images.shape[2:])
         return self.layers(images[..., :height, :width])
+
+
+class LeNet(Backbone):
+    """The small network of NIID-Bench (Li et al., 2022), which much of the field has taken up.
+
+    It has two blocks of a 5×5 convolution without padding, 2×2 max-pooling and a ReLU, with 6 and
+    16 channels. Two dense layers of 120 and 84 units follow, each with a ReLU. The ReLU after the
+    pooling is the same function as the usual one before it, on a quarter of the values.
+
+    Images of shape (B, channels, height, width) give features of shape (B, 84). They must be at
+    least 16×16, and have the size that the network was built for.
+
+    Examples:
+        With a head for CIFAR-10's ten classes, it has 62,006 parameters.
+
+        >>> from fl_lightning import Client
+        >>> from fl_lightning.models import CrossEntropy, LeNet
+        >>> model = Client(LeNet(), CrossEntropy())
+        >>> model.build((3, 32, 32), num_classes=10, seed=0)
+        >>> sum(parameter.numel() for parameter in model.parameters())
+        62006
+    """
+
+    def build(self, channels: int, height: int, width: int) -> None:
+        _require_side(self, 16, height, width)
+        layers: list[nn.Module] = []
+        for inputs, outputs in ((channels, 6), (6, 16)):
+            layers += [nn.Conv2d(inputs, outputs, 5), nn.MaxPool2d(2), nn.ReLU()]
+            height, width = (height - 4) // 2, (width - 4) // 2
+        layers += [nn.Flatten(), nn.Linear(16 * height * width, 120), nn.ReLU()]
+        self.layers = nn.Sequential(*layers, nn.Linear(120, 84), nn.ReLU())
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.layers(images)
 
 
 class ResNet(Backbone):
@@ -194,3 +224,11 @@ class ResNet(Backbone):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.layers(images.expand(-1, 3, -1, -1)).flatten(1)
+
+
+def _require_side(backbone: Backbone, least: int, height: int, width: int) -> None:
+    require(
+        min(height, width) >= least,
+        f"{type(backbone).__name__} needs images of {least}x{least} or more, not {height}x{width}: "
+        "set data.image_size",
+    )

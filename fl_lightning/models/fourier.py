@@ -14,34 +14,23 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fl_lightning.models.products import Products, constant
-from fl_lightning.models.winograd import LONGEST_SIDE, WinogradConv2d
 
-# With fewer outputs in a batch, transforming the kernels costs more than it saves.
+# With fewer taps a side, or outputs in a batch, the transforms cost more than they save.
+FEWEST_TAPS = 5
 FEWEST_OUTPUTS = 1000
 
 
-class FourierConv2d(WinogradConv2d):
-    """For a layer without padding. It scores by a direct convolution, as an export does."""
-
-    def forward(self, images: Tensor) -> Tensor:
-        if not self._gains(images):
-            return super().forward(images)
-        outputs = convolve(images.bfloat16(), self.weight.bfloat16())
-        return outputs if self.bias is None else outputs + self.bias.bfloat16()[:, None, None]
-
-    def _gains(self, images: Tensor) -> bool:
-        height, width = (side - self.kernel_size[0] + 1 for side in images.shape[-2:])
-        return (
-            not torch.compiler.is_compiling()
-            and self.training
-            and images.is_cpu
-            and torch.is_autocast_enabled("cpu")
-            and torch.get_autocast_dtype("cpu") == torch.bfloat16
-            and max(images.shape[2:]) <= LONGEST_SIDE
-            and len(images) * height * width >= FEWEST_OUTPUTS
-            # Intel's matrix units make the direct products several times cheaper.
-            and not torch.cpu._is_amx_tile_supported()
-        )
+def gains(images: Tensor, taps: int) -> bool:
+    """For small maps on a CPU, and a layer without padding."""
+    height, width = (side - taps + 1 for side in images.shape[2:])
+    return (
+        taps >= FEWEST_TAPS
+        and torch.get_autocast_dtype("cpu") == torch.bfloat16
+        and min(height, width) > 0
+        and len(images) * height * width >= FEWEST_OUTPUTS
+        # Intel's matrix units make the direct products several times cheaper.
+        and not torch.cpu._is_amx_tile_supported()
+    )
 
 
 def convolve(images: Tensor, weight: Tensor) -> Tensor:

@@ -13,7 +13,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from fl_lightning.models import fourier
 from fl_lightning.models.products import Products, constant
+from fl_lightning.runtime.convolutions import allowed
 
 POINTS = (0, 1, -1, 0.5, -2, 2)
 # Outside these, the transforms cost more than they save.
@@ -27,20 +29,30 @@ class WinogradConv2d(nn.Conv2d):
     """The same parameters and function as `nn.Conv2d`, which it falls back on."""
 
     def forward(self, images: Tensor) -> Tensor:
-        if not (tile := self._tile(images)):
+        if (outputs := self._without_bias(images)) is None:
             return super().forward(images)
-        outputs = convolve(images, self.weight, int(self.padding[0]), tile)
-        return outputs if self.bias is None else outputs + self.bias[:, None, None]
+        if self.bias is None:
+            return outputs
+        return outputs + self.bias.to(outputs.dtype)[:, None, None]
 
-    def _tile(self, images: Tensor) -> int:
+    def _without_bias(self, images: Tensor) -> Tensor | None:
+        """None where a direct convolution is the faster."""
         if (
-            not images.is_cpu
-            or images.dtype != torch.float32
-            or torch.is_autocast_enabled("cpu")
-            or torch.compiler.is_compiling()
+            torch.compiler.is_compiling()
+            or not (allowed.fast and images.is_cpu)
             or max(images.shape[2:]) > LONGEST_SIDE
         ):
-            return 0
+            return None
+        if not torch.is_autocast_enabled("cpu"):
+            tile = self._tile(images) if images.dtype == torch.float32 else 0
+            return convolve(images, self.weight, int(self.padding[0]), tile) if tile else None
+        # Scores are spared the coarser rounding.
+        may = self.training and allowed.fourier and self.padding == (0, 0)
+        if may and fourier.gains(images, self.kernel_size[0]):
+            return fourier.convolve(images.bfloat16(), self.weight.bfloat16())
+        return None
+
+    def _tile(self, images: Tensor) -> int:
         taps = self.kernel_size[0]
         height, width = (side + 2 * int(self.padding[0]) - taps + 1 for side in images.shape[2:])
         for tile in TILES[taps] if min(height, width) > 1 else ():

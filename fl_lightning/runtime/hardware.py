@@ -16,10 +16,11 @@ from fl_lightning import __version__
 from fl_lightning.errors import require
 from fl_lightning.runtime.allocator import freed_memory_kept
 from fl_lightning.runtime.cluster import available_cores, has_the_machine
+from fl_lightning.runtime.convolutions import allowed
 from fl_lightning.runtime.forking import defaults_left_open
 from fl_lightning.runtime.gpus import device_errors_explained, require_usable
 from fl_lightning.runtime.kernels import TF32, kernels_chosen
-from fl_lightning.runtime.switches import switched, variables_set
+from fl_lightning.runtime.switches import attribute_set, switched, variables_set
 from fl_lightning.runtime.workers import Workers
 
 MOST_IDLE = 0.15
@@ -39,6 +40,8 @@ class Hardware:
     deterministic: bool | None
     tf32: TF32 = "convolutions"
     backend: str = "gloo"
+    fast_convolutions: bool = True
+    keeps_freed_memory: bool = True
 
     @property
     def uses_cuda(self) -> bool:
@@ -115,7 +118,10 @@ class Hardware:
                 # Optimisers look for a GPU at each step, and would trip over an unusable one.
                 undo.enter_context(variables_set(PYTORCH_NVML_BASED_CUDA_CHECK="0"))
             undo.enter_context(kernels_chosen(on_cuda, self.deterministic, self.tf32))
-            with defaults_left_open(), freed_memory_kept(), device_errors_explained():
+            undo.enter_context(attribute_set(allowed, "fast", self.fast_convolutions))
+            if self.keeps_freed_memory:
+                undo.enter_context(freed_memory_kept())
+            with defaults_left_open(), device_errors_explained():
                 yield
 
 
