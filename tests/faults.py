@@ -1,6 +1,7 @@
 """Kills a run at random moments, restarts it each time, and compares it with an undisturbed one.
 
 python tests/faults.py moon-climb --kills 30
+python tests/faults.py behind --kills 30
 python tests/faults.py fedfed --kills 30
 """
 
@@ -43,7 +44,10 @@ def scenario(name, rounds):
     if name == "fedfed":
         options = ["--config=method/fedfed", f"--trainer.callbacks.FedFed.rounds={rounds}"]
         return options, "stages/distillation"
+    # A model of this size has its checkpoints written behind the next round.
+    wide = ["--model.backbone.width=36"] * (name == "behind")
     return [
+        *wide,
         "--config=method/moon",
         "--config=method/climb",
         "--trainer.callbacks.CLIMB.period=2",
@@ -110,7 +114,7 @@ def torment(name, kills, seed, during_start=SHARE_DURING_START):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("scenario", choices=["moon-climb", "fedfed"])
+    parser.add_argument("scenario", choices=["moon-climb", "behind", "fedfed"])
     parser.add_argument("--kills", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()

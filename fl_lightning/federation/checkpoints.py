@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from fl_lightning._base.behind import Job
 from fl_lightning._base.files import atomic_write, partial_of, writing
 from fl_lightning._base.formats import FORMAT_VERSION, require_known_format
 from fl_lightning._base.storage import load_tensors, require_intact, save_tensors, saving_tensors
@@ -64,8 +65,8 @@ class Checkpoints:
         save_checkpoint(checkpoint, self.last)
         self._settle(_is_best(checkpoint), files_named_by(checkpoint))
 
-    def commit_behind(self, checkpoint: Checkpoint) -> None:
-        """The same steps in the same order, which are done once the states' writer is."""
+    def commit_behind(self, checkpoint: Checkpoint, then: Job) -> None:
+        """The same steps in the same order, on the thread that writes the clients' states."""
         write = saving_tensors(STAMP | checkpoint, self.last)
         is_best, named = _is_best(checkpoint), files_named_by(checkpoint)
 
@@ -73,7 +74,7 @@ class Checkpoints:
             write()
             self._settle(is_best, named)
 
-        self._states.writer.submit(commit)
+        self._states.writer.submit(commit, then)
 
     def add_to_best(self, entries: Checkpoint, is_last: bool) -> None:
         checkpoint = load_checkpoint(self.best) | entries

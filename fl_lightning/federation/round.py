@@ -190,6 +190,7 @@ class FederatedRound(Round):
         context, trainer, own = self._context, self._context.trainer, {}
         first = min(clients, default=None) if purpose == "train" else None
         for client in context.workers.share({c: len(self.clients[c].train) for c in clients}):
+            context.states.writer.collect()
             visit = Visit(
                 context, self.number, client, self.clients[client], purpose, sums=self._sums
             )

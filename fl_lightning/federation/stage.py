@@ -35,7 +35,7 @@ from fl_lightning.tracking.wandb_run import WandBRun
 
 FOR_RECOVERY = ("round", "best", "client_state")
 # A checkpoint is written behind the next round, unless it is too small to matter, or rounds are so
-# long that waiting costs nothing. A round is shown and logged only once it is committed.
+# long that waiting costs nothing.
 LEAST_BYTES_BEHIND = 2**20
 LONGEST_ROUND_BEHIND_SECONDS = 30
 
@@ -99,7 +99,6 @@ class StageRun:
         on_commit: Callable[[], None],
     ) -> None:
         stage, workers = self.context.stage, self.context.workers
-        writer = self.context.states.writer
         with ExitStack() as stack:
             ordered = self.header["ordered"]
             progress = RoundProgress(stage.name, self.round, stage.rounds, monitor, ordered)
@@ -110,27 +109,19 @@ class StageRun:
                     say(f"Resuming the {stage.name} stage after round {self.round}")
                 if not self.finished:
                     stack.enter_context(progress)
-            unannounced: list[Row] = []
 
-            def announce() -> None:
-                while unannounced and not writer.has_failed:
-                    loggers.log(stage.name, row := unannounced.pop(0))
-                    if wandb_run:
-                        wandb_run.log(stage.name, row)
-                        progress.show(row)
+            def announce(row: Row) -> None:
+                loggers.log(stage.name, row)
+                if wandb_run:
+                    wandb_run.log(stage.name, row)
+                    progress.show(row)
 
-            stack.callback(announce)
-            stack.enter_context(writer)
+            stack.enter_context(self.context.states.writer)
             while not self.finished:
                 row = self._next_round()
-                writer.wait()
-                announce()
-                is_behind = workers.on_main(partial(self._commit, row, on_commit))
+                workers.on_main(partial(self._commit, row, on_commit, partial(announce, row)))
                 self.context.trainer.remember(row)
                 slurm.progress.set()
-                unannounced.append(row)
-                if not is_behind:
-                    announce()
 
     def restore_best(self, run: Experiment, selected: int) -> None:
         if selected != self.round:
@@ -193,9 +184,10 @@ class StageRun:
         self.selection.best_round, self.selection.best_value = best["round"], best["value"]
         self._best_client_state = best["client_state"]
 
-    def _commit(self, row: dict[str, Any], on_commit: Callable[[], None]) -> bool:
-        """Says whether the checkpoint is still being written."""
+    def _commit(self, row: Row, on_commit: Callable[[], None], then: Callable[[], None]) -> None:
+        """`then` runs once the round is committed, which may be during the next."""
         context, selection = self.context, self.selection
+        context.states.writer.wait()
         callbacks = {
             name_of(callback): callback.state_dict() for callback in context.stage.callbacks
         }
@@ -234,5 +226,8 @@ class StageRun:
             and row["round_seconds"] <= LONGEST_ROUND_BEHIND_SECONDS
             and sum(one.nbytes for one in context.global_model.named.values()) >= LEAST_BYTES_BEHIND
         )
-        (self.checkpoints.commit_behind if is_behind else self.checkpoints.commit)(checkpoint)
-        return is_behind
+        if is_behind:
+            self.checkpoints.commit_behind(checkpoint, then)
+        else:
+            self.checkpoints.commit(checkpoint)
+            then()

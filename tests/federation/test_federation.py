@@ -152,12 +152,20 @@ def test_the_sum_depends_on_neither_order_nor_workers(order, cut, seed, magnitud
         running = UpdateSum(weights, 200, 0, torch.device("cpu"))
         for client in clients:
             running.add(client, updates[client], torch.zeros(0))
+        running._as_integers()
         return running._total
 
     whole = total(range(12))
     assert torch.equal(total(order[:cut]) + total(order[cut:]), whole)
     exact = torch.tensor([*weights.values()]).double() @ updates.double()
     torch.testing.assert_close(whole.double() / 2**40, exact, rtol=0, atol=1e-5 * 10**magnitude)
+
+
+def test_a_sum_stays_exact_beyond_what_floats_can_count():
+    running = UpdateSum(dict.fromkeys(range(4), 1.0), 1, 0, torch.device("cpu"))
+    for client, change in enumerate((2.0**-40, 2.0**20, 2.0**-40, -(2.0**20))):
+        running.add(client, torch.tensor([change]), torch.zeros(0))
+    assert running.reduce(Workers(torch.device("cpu"), "32-true"))[0].item() == 2.0**-39
 
 
 def test_the_largest_clients_are_placed_first():

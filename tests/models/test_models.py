@@ -7,13 +7,24 @@ import pytest
 import safetensors.torch
 import torch
 import torchvision
-from support import fit, tiny_model
+from support import fit, sites, tiny_model
 from torch import nn
 
 from fl_lightning import Client, FederatedTrainer, InputError
-from fl_lightning.models import Binomial, ConvNet, CrossEntropy, OrdinalEncoding, ResNet, SmallNet
+from fl_lightning.models import (
+    Binomial,
+    ConvNet,
+    CrossEntropy,
+    LeNet,
+    OrdinalEncoding,
+    ResNet,
+    SmallNet,
+    fourier,
+    winograd,
+)
 from fl_lightning.models.optimizers import fuse
 from fl_lightning.models.winograd import use_winograd
+from fl_lightning.runtime import hardware
 
 
 def built(backbone=None, head=None, shape=(3, 32, 32), classes=10, seed=0, **settings):
@@ -53,6 +64,63 @@ def test_winograd_is_the_convolution_with_its_gradients(shape, taps, padding, ti
 
     for ours, true in zip(values(layer, images), values(exact, images.double()), strict=True):
         assert (ours - true).norm() < 1e-5 * true.norm()
+
+
+@pytest.mark.parametrize("size", [(13, 13), (8, 11), (5, 6)])
+def test_fouriers_transform_gives_the_convolution_with_its_gradients(size):
+    torch.manual_seed(0)
+    given = [
+        torch.randn(shape, dtype=torch.float64, requires_grad=True)
+        for shape in ((3, 4, *size), (6, 4, 5, 5))
+    ]
+
+    def values(convolve):
+        outputs = convolve(*given)
+        return outputs, *torch.autograd.grad(outputs.sin().sum(), given)
+
+    torch.testing.assert_close(values(fourier.convolve), values(nn.functional.conv2d))
+
+
+def test_in_bf16_only_training_takes_fouriers_transform(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+    layer, images = built(ConvNet()).backbone.layers[3], torch.rand(13, 64, 13, 13)
+    true = layer(images)
+    with torch.autocast("cpu", torch.bfloat16):
+        direct = nn.Conv2d.forward(layer, images)
+        trained, scored = layer.train()(images), layer.eval()(images)
+    assert torch.equal(scored, direct)
+    assert not torch.equal(trained, direct)
+    assert (trained - true).norm() < 0.02 * true.norm()
+
+
+@pytest.mark.usefixtures("without_figures")
+def test_the_fast_convolutions_and_the_allocator_can_be_turned_off(monkeypatch):
+    used = set()
+    for module, name in ((winograd, "convolve"), (hardware, "freed_memory_kept")):
+        real = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *given, f=real: used.add(f.__name__) or f(*given))
+
+    def run(run_dir, **settings):
+        used.clear()
+        data = sites([[0, 1] * 4], side=32)
+        return fit(run_dir, Client(ConvNet()), data, rounds=1, **settings)["weights_sha256"]
+
+    usual = run("usual")
+    assert used == {"convolve", "freed_memory_kept"}
+    assert run("lean", keep_freed_memory=False) == run("usual", keep_freed_memory=False) == usual
+    assert "freed_memory_kept" not in used
+    assert run("direct", fast_convolutions=False) != usual
+    assert "convolve" not in used
+    with pytest.raises(InputError, match="fast_convolutions"):
+        run("usual", fast_convolutions=False)
+
+
+def test_lenet_is_the_usual_network():
+    backbone, images = built(LeNet(), shape=(1, 16, 29)).backbone, torch.randn(4, 1, 16, 29)
+    usual = nn.Sequential(*(backbone.layers[at] for at in (0, 2, 1, 3, 5, 4, *range(6, 11))))
+    assert torch.equal(backbone(images), usual(images))
+    with pytest.raises(InputError, match="LeNet needs images of 16x16 or more"):
+        built(LeNet(), shape=(1, 15, 29))
 
 
 def test_a_resnet_in_bf16_has_true_gradients_on_maps_one_pixel_wide():
