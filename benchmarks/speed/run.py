@@ -13,18 +13,19 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from launching import HERE, install_peers, leave_the_network, measure
-from tables import OURS, print_tables
+from tables import BESIDE_PEERS, OURS, PER_CORE, PROBE, WITHOUT, print_tables
+from work import WORKS
 
 from fl_lightning.runtime.cluster import available_cores
 from fl_lightning.runtime.hardware import Hardware, device_name
 
-BESIDE_PEERS = ("thesis", "thesis-plain", "cross-device")
-SCALING = ("100 clients", "1,000 clients", "10 clients, 200 images", "10 clients, 2,000 images")
+SCALING = ("100 clients", "10 clients, 200 images", "10 clients, 2,000 images")
 WORKERS_PER_GPU = (1, 2, 4)
 
 
@@ -37,6 +38,7 @@ class Entry:
     script: str = "ours"
     flags: tuple[str, ...] = ()
     settings: tuple[tuple[int | None, int], ...] = ((None, 1),)
+    is_main: bool = False
 
 
 def entries(device: str) -> Iterator[Entry]:
@@ -49,23 +51,37 @@ def entries(device: str) -> Iterator[Entry]:
     for_pfl = tuple(spread[:1] if device == "cuda" else spread)
     native = Hardware(device, None, None, 1, "auto", False).with_precision_chosen().precision
     for work in (*BESIDE_PEERS, "paper"):
-        yield Entry(work, OURS, settings=tuple(ours))
+        is_main = work in ("thesis", "niid", "paper")
+        beside = partial(Entry, work, is_main=is_main)
+        yield Entry(work, OURS, settings=tuple(ours), is_main=is_main or work == "cross-device")
         if native != "32-true":
-            yield Entry(work, f"{OURS}, bf16", flags=("--precision=bf16-mixed",), settings=ours)
+            yield beside(f"{OURS}, bf16", flags=("--precision=bf16-mixed",), settings=ours)
         if work != "paper":
-            yield Entry(work, "pfl", "pfl", settings=for_pfl)
-            yield Entry(work, "pfl, channels-last", "pfl", ("--channels_last",), for_pfl[:1])
-            yield Entry(work, "Flower", "flower", settings=tuple(spread))
-        yield Entry(work, "Plain loop", "loop", settings=((1, cores),))
+            yield beside("pfl", "pfl", settings=for_pfl)
+            yield beside("pfl, channels-last", "pfl", ("--channels_last",), for_pfl[:1])
+            yield beside("Flower", "flower", settings=tuple(spread))
+        yield Entry(work, "Plain loop", "loop", settings=((1, cores),), is_main=work == "paper")
+        if device == "cpu" and work == "paper":
+            yield beside(PER_CORE, settings=((min(cores, 5), 1),))
+        if device == "cpu" and work == "thesis":
+            yield from without_each_trick(work)
+    yield Entry("paper-short", OURS, is_main=True)
+    yield from without_each_trick("paper-short") if device == "cpu" else ()
+    yield Entry("paper-short", PROBE, flags=("--probe", "--rounds=3"), is_main=True)
+    yield Entry("1,000 clients", OURS, is_main=True)
+    yield Entry("1,000 clients", "MOON", flags=("--method=MOON",), is_main=True)
     yield Entry("thesis", f"{OURS}, one worker", settings=((1, 1),))
-    if device == "cpu":
-        yield Entry("paper", f"{OURS}, a worker per core", settings=((min(cores, 5), 1),))
     for method, rounds in (("FedProx", 2), ("MOON", 2), ("FedALA", 3)):
         yield Entry("paper", method, flags=(f"--method={method}", f"--rounds={rounds}"))
     yield from (Entry(work, OURS) for work in SCALING)
+    yield Entry("10 clients", "MOON", flags=("--method=MOON",))
     for work in ("10 clients", "1,000 clients"):
-        for method in ("MOON", "SCAFFOLD"):
-            yield Entry(work, method, flags=(f"--method={method}",))
+        yield Entry(work, "SCAFFOLD", flags=("--method=SCAFFOLD",))
+
+
+def without_each_trick(work: str) -> Iterator[Entry]:
+    for name, switch in WITHOUT.items():
+        yield Entry(work, name, flags=(f"--off={switch}",), is_main=True)
 
 
 def run(entry: Entry, workers: int | None, threads: int, given: argparse.Namespace) -> dict:
@@ -101,15 +117,14 @@ def main(given: argparse.Namespace) -> None:
     given.folder.mkdir(parents=True, exist_ok=True)
     install_peers(given.folder / "peers")
     leave_the_network()
-    if not (given.folder / "phantom-initial.pt").exists():
+    if not WORKS["paper"].initial_weights(given.folder).exists():
         subprocess.run([sys.executable, HERE / "prepare.py", given.folder, given.cifar], check=True)
     file = given.folder / f"results-{given.device}.jsonl"
     rows = [*map(json.loads, file.read_text().splitlines())] if file.exists() else []
     rate = matmul_rate(given.device)
-    for repeat in range(given.repeats):
+    for repeat in range(max(given.repeats, given.other_repeats)):
         for entry in entries(given.device):
-            beside_peers = entry.work in BESIDE_PEERS
-            if repeat >= (given.repeats if beside_peers else given.long_repeats):
+            if repeat >= (given.repeats if entry.is_main else given.other_repeats):
                 continue
             own = [row for row in rows if (row["work"], row["name"]) == (entry.work, entry.name)]
             fastest = [min(own, key=lambda row: row["round"])["setting"]] if repeat else []
@@ -130,8 +145,6 @@ if __name__ == "__main__":
     parser.add_argument("cifar", type=Path)
     parser.add_argument("--folder", type=lambda text: Path(text).absolute(), default="runs/speed")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument(
-        "--long_repeats", type=int, default=3, help="Of the paper round and scaling."
-    )
+    parser.add_argument("--repeats", type=int, default=3, help="Of the main comparisons.")
+    parser.add_argument("--other_repeats", type=int, default=3)
     main(parser.parse_args())

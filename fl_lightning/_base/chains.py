@@ -54,7 +54,8 @@ def area_under_heaviest(cells: Cells) -> float:
         kept = np.flatnonzero(_may_be_chosen(cells, left, right))
         alone = _has_no_rival(cells.columns[kept])
         area += _area_above_zero(cells.only(kept[alone]), left.beta, right.beta)
-        cells, left, right = (one.only(kept[~alone]) for one in (cells, left, right))
+        rivals = kept[~alone]
+        cells, left, right = cells.only(rivals), left.only(rivals), right.only(rivals)
         cross = _crossing(cells, left, right)
         middle, weights = _best_at(cells, cross), cells.weights(cross)
         known = max(weights[left.chain].sum(), weights[right.chain].sum())
