@@ -37,7 +37,8 @@ def print_tables(rows: list[dict[str, Any]], matmul_rate: float) -> None:
     ]
     ordered = sorted(runs.items(), key=lambda item: list(WORKS).index(item[0][0]))
     _print(
-        [*header, "Evaluation, s", "Peak GB", "Loss"], (_line(*key, own) for key, own in ordered)
+        [*header, "To round 2, s", "Evaluation, s", "Peak GB", "Loss"],
+        (_line(*key, own) for key, own in ordered),
     )
     _print(["Work", "Ratio", "Measured", "Target"], _ratios(runs))
     parts = ["step", "loading", "summing", "waiting", "checkpoint"]
