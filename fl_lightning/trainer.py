@@ -104,8 +104,8 @@ class FederatedTrainer:
             on validation. By default, from the one with the best sensitivity plus specificity.
         compile: Train on full batches through `torch.compile`. This changes the rounding, takes
             a while at the start, and needs a C++ compiler, or Triton on a GPU.
-        fast_convolutions: On a CPU, let shipped backbones convolve small maps by Winograd's or
-            Fourier's transform. This changes the rounding.
+        fast_convolutions: On a CPU, let shipped backbones convolve by faster algorithms, such as
+            Winograd's. This changes the rounding.
         keep_freed_memory: Have glibc keep the memory that one step frees for the next. Without it,
             workers are slower and may take less memory. The result is the same.
 

@@ -63,7 +63,7 @@ def entries(device: str) -> Iterator[Entry]:
         yield Entry(work, "Plain loop", "loop", settings=((1, cores),), is_main=work == "paper")
         if device == "cpu" and work == "paper":
             yield beside(PER_CORE, settings=((min(cores, 5), 1),))
-        if device == "cpu" and work == "thesis":
+        if device == "cpu" and work in ("thesis", "niid"):
             yield from without_each_trick(work)
     yield Entry("paper-short", OURS, is_main=True)
     yield from without_each_trick("paper-short") if device == "cpu" else ()

@@ -92,7 +92,11 @@ def _ratios(runs: Runs) -> Iterable[list[str]]:
         ("paper", ["MOON"], OURS, "≤ 1.7"),
         ("paper", ["FedALA"], OURS, "≤ 1.35"),
         ("paper-short", [OURS], PROBE, "≥ 20"),
-        *((work, [name], OURS, "> 1") for work in ("thesis", "paper-short") for name in WITHOUT),
+        *(
+            (work, [name], OURS, "> 1")
+            for work in ("thesis", "niid", "paper-short")
+            for name in WITHOUT
+        ),
         ("1,000 clients", ["MOON"], OURS, "≤ 2.2"),
     ):
         yield [work, f"{' or '.join(slower)} / {faster}", ratio(work, slower, faster), target]

@@ -12,6 +12,7 @@ from fl_lightning._base.files import absolute
 from fl_lightning.errors import require, require_at_least, require_share
 from fl_lightning.models.narrow_maps import guard_narrow_maps
 from fl_lightning.models.pretrained import fetch_weights, load_weights, names_a_file
+from fl_lightning.models.widening import widened
 from fl_lightning.models.winograd import use_winograd
 
 
@@ -178,7 +179,7 @@ class LeNet(Backbone):
         self.layers = nn.Sequential(*layers, nn.Linear(120, 84), nn.ReLU())
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.layers(images)
+        return widened(self.layers, images)
 
 
 class ResNet(Backbone):

@@ -118,7 +118,15 @@ def test_the_fast_convolutions_and_the_allocator_can_be_turned_off(monkeypatch):
 def test_lenet_is_the_usual_network():
     backbone, images = built(LeNet(), shape=(1, 16, 29)).backbone, torch.randn(4, 1, 16, 29)
     usual = nn.Sequential(*(backbone.layers[at] for at in (0, 2, 1, 3, 5, 4, *range(6, 11))))
-    assert torch.equal(backbone(images), usual(images))
+    ours, theirs = (
+        (out := net(images), *torch.autograd.grad(out.sum(), [*net.parameters()]))
+        for net in (backbone, usual)
+    )
+    torch.testing.assert_close(ours, theirs)
+    seen = []
+    backbone.layers[1].register_forward_hook(lambda *call: seen.append(call[-1].shape[1]))
+    backbone(images)
+    assert seen == [6]
     with pytest.raises(InputError, match="LeNet needs images of 16x16 or more"):
         built(LeNet(), shape=(1, 15, 29))
 
