@@ -76,7 +76,7 @@ class FederatedTrainer:
         centralized: Train the baseline: all clients' data pooled, with one optimiser throughout.
         run_dir: The run folder. By default one under runs/, named after the settings.
         accelerator: By default CUDA, where there is a GPU.
-        devices: Workers per node. By default one per GPU, or up to three for a small model, or else
+        devices: Workers per node. By default one per GPU, or up to four for a small model, or else
             what keeps the cores busy. With more workers than GPUs, they share them.
         num_nodes: By default what srun or torchrun says.
         threads: CPU threads per worker. Unlike the number of workers, this changes the rounding.

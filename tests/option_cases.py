@@ -93,4 +93,9 @@ def transformers():
     return {"model": Client(Transformers("hf"), lora_rank=2)}
 
 
+def compiled():
+    return {"callbacks": made("FedProx"), "compile": True}
+
+
 OPTIONS = [own_module, recipe, own_data, warm_start, timm, transformers, scanners, as_their_authors]
+OPTIONS += [compiled]

@@ -24,13 +24,11 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 SPEED = ROOT / "benchmarks/speed"
 # The parts of a stage run side by side, so those that are timed have one each.
-STAGES = (("tests", "bits"), ("protocol",), ("speed",), ("full-size",), ("compile",), ("graphs",))
+STAGES = (("tests", "bits"), ("protocol",), ("speed",), ("full-size",), ("compile",))
 PARTS = [part for parts in STAGES for part in parts]
 # A stage must end by this share of the time. What it leaves goes to the next. The tests are no
 # smaller in a rehearsal.
-SHARES, SHARES_IF_SMALL = (0.2, 0.25, 0.45, 0.7, 0.88, 1.0), (0.45, 0.5, 0.7, 0.8, 0.9, 1.0)
-# The product does not offer these, so their failure is a finding and no fault.
-TRIALS = ("graphs",)
+SHARES, SHARES_IF_SMALL = (0.2, 0.25, 0.5, 0.75, 1.0), (0.45, 0.5, 0.7, 0.8, 1.0)
 SECONDS_TO_WIND_UP = 20
 FULL_SIZE = (632, 512)
 WORKERS_PER_GPU = (1, 2, 4)
@@ -116,10 +114,6 @@ class Plan:
         flags = ["--compile", "--grid", len(self.about["gpus"])]
         return [bits, *(self._ours(work, "speed", *flags) for work in ("thesis", "paper"))]
 
-    def graphs(self) -> list[Step]:
-        switch = ["env", "TORCHINDUCTOR_CUDAGRAPHS=1"]
-        return [Step(step.name, [*switch, *step.command]) for step in self.compile()[:2]]
-
     def _work(self, work: str, folder: str) -> list[Any]:
         sizes = ["--clients=4", "--images=2"] * self.given.small
         return [Path.cwd() / folder, work, "--device=cuda", *sizes]
@@ -170,7 +164,7 @@ def check(given: argparse.Namespace) -> bool:
             except BaseException:
                 stop.set()
                 raise
-    return all(report[part]["status"] == "passed" for part in given.only if part not in TRIALS)
+    return all(report[part]["status"] == "passed" for part in given.only)
 
 
 def _in_a_line(row: dict[str, Any]) -> str:

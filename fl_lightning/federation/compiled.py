@@ -28,6 +28,7 @@ class CompiledParts:
     def __init__(self) -> None:
         self._calls: dict[nn.Module, Callable[..., Any]] = {}
         self._warned: set[str] = set()
+        self._is_reached = False
 
     def adopt(self, parts: Mapping[str, nn.Module], batch_size: int) -> None:
         self._batch_size, self._spare = batch_size, USUAL_COMPILATIONS * len(parts)
@@ -36,11 +37,12 @@ class CompiledParts:
             layers = [*part.modules()]
             self._calls[part] = partial(self._call, name, layers, _momenta(layers))
 
-    def in_use(self) -> AbstractContextManager[None]:
-        return self._put_in() if self._calls else nullcontext()
+    def in_use(self, outputs: Mapping[str, Any]) -> AbstractContextManager[None]:
+        """The step fills `outputs`, unless it skips its batch."""
+        return self._put_in(outputs) if self._calls else nullcontext()
 
     @contextmanager
-    def _put_in(self) -> Iterator[None]:
+    def _put_in(self, outputs: Mapping[str, Any]) -> Iterator[None]:
         for part, call in self._calls.items():
             vars(part)[SLOT] = call
         try:
@@ -49,6 +51,11 @@ class CompiledParts:
         finally:
             for part in self._calls:
                 del vars(part)[SLOT]
+        if outputs and not self._is_reached:
+            self._warn(
+                "nothing runs compiled, since training_step goes round the compiled parts. Call "
+                "them as in self(images), and not self.forward(images)"
+            )
 
     def _call(
         self, name: str, layers: list[nn.Module], momenta: list[Any], /, *given: Any, **named: Any
@@ -57,7 +64,7 @@ class CompiledParts:
         if torch.compiler.is_compiling():
             # It lies within another part.
             return part._call_impl(*given, **named)
-        rows = rows_of(given, named)
+        rows, self._is_reached = rows_of(given, named), True
         # PyTorch would not notice a hook that came after compiling.
         if any(map(has_hooks, layers)):
             if not any(layer in self._calls for layer in layers[1:]):

@@ -62,7 +62,7 @@ class GradientStep:
             outputs.update(self._accumulate(batch, index))
             return outputs.get("loss")
 
-        with self._compiled.in_use():
+        with self._compiled.in_use(outputs):
             if not is_stepping:
                 closure()
             elif trainer.has("optimizer_step"):

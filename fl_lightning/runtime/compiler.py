@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
+from operator import attrgetter
 from types import FunctionType
 from typing import Any
 
@@ -37,16 +38,22 @@ SETTINGS: dict[str, dict[str, Any]] = {
         "donated_buffer": False,
     },
 }
+# These choose kernels by timing them.
+TIMED = (
+    "max_autotune",
+    "max_autotune_gemm",
+    "max_autotune_pointwise",
+    "coordinate_descent_tuning",
+    "benchmark_fusion",
+)
+# A CUDA graph writes over its last outputs, which a method may have kept.
+NOT_OFFERED = (*TIMED, "triton.cudagraphs")
 INDUCTOR = {
+    **dict.fromkeys(NOT_OFFERED, False),
     # Dropout draws from PyTorch's generator, as it does in a batch that is not compiled.
     "fallback_random": True,
-    # The others choose kernels by timing them.
+    # By default, reductions and padding go by timings too.
     "deterministic": True,
-    "max_autotune": False,
-    "max_autotune_gemm": False,
-    "max_autotune_pointwise": False,
-    "coordinate_descent_tuning": False,
-    "benchmark_fusion": False,
     "shape_padding": False,
     # Or each worker would keep a pool with a process for every core.
     "compile_threads": 1,
@@ -56,6 +63,13 @@ INDUCTOR = {
 def require_compiler(on_cuda: bool) -> None:
     for name in ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"):
         require(os.environ.get(name) != "1", f"{name} forbids compiling: unset it, {REMEDY}")
+    config = import_module("torch._inductor.config")
+    for name in NOT_OFFERED:
+        require(
+            not attrgetter(name)(config),
+            f"trainer.compile cannot promise the same bits with Inductor's {name}, which your "
+            f"script or a TORCHINDUCTOR_ variable turns on: turn it off, {REMEDY}",
+        )
     compiler_version(on_cuda)
 
 

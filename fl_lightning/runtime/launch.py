@@ -19,6 +19,7 @@ from fl_lightning.runtime.group import Seat, join, left_afterwards
 from fl_lightning.runtime.hardware import Hardware
 from fl_lightning.runtime.placement import Placement
 from fl_lightning.runtime.rendezvous import Meeting, meet
+from fl_lightning.runtime.sharing import cores_on_a_gpu
 from fl_lightning.runtime.waiting import waiting, waits_watched
 from fl_lightning.runtime.workers import Workers
 
@@ -63,7 +64,7 @@ def launch(
 
 
 def _mention_too_few_cores(workers: int, threads: int) -> None:
-    wanted = workers * (threads + 1)
+    wanted = workers * cores_on_a_gpu(threads)
     if "SLURM_JOB_ID" in os.environ and (cores := available_cores()) < wanted:
         say(
             f"{workers} GPU worker(s) have {cores} core(s), and may wait for them: "

@@ -1,4 +1,4 @@
-"""How many workers `devices=auto` puts on a node's GPUs.
+"""The limits to sharing a GPU, and how many workers `devices=auto` puts on one within them.
 
 Processes take turns on a card, so a second one gains only what the first leaves idle. That is much
 where the host takes longer to launch a step's kernels than the card takes to run them, and nothing
@@ -23,10 +23,11 @@ LAUNCH_SECONDS = 10e-6
 CARD_FLOPS, CARD_BYTES = 10e12, 300e9
 # Of a round's sum, which goes to the host, through gloo and back.
 SUM_BYTES = 0.5e9
-# A CUDA context with its libraries' work spaces, on the card and on the host.
-CONTEXT_BYTES, HOST_BYTES = 1.5e9, 4e9
-SHARE_OF_FREE_MEMORY = 0.5
-USUAL_PER_CARD, MOST_PER_CARD = 2, 3
+# CUDA's context and libraries, which PyTorch does not count, and a whole worker on the host.
+CONTEXT_BYTES, HOST_BYTES = 2**30, 4e9
+# Of the free memory, on a card and on the host.
+USABLE_SHARE = 0.5
+USUAL_ON_A_CARD, MOST_ON_A_CARD = 2, 4
 QUERY = ("--query-gpu=uuid,compute_mode,memory.free", "--format=csv,noheader,nounits")
 QUERY_SECONDS = 10
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -69,11 +70,11 @@ def sharing_workers(hardware: Hardware, cohort: int, load: Load) -> int | None:
     cards, launching = torch.cuda.device_count(), load.operators * LAUNCH_SECONDS
     if max(load.flops / CARD_FLOPS, load.moved / CARD_BYTES) > launching:
         return None
-    room = int(SHARE_OF_FREE_MEMORY * _free_on_each_card() // (CONTEXT_BYTES + load.memory))
-    on_the_host = int(_free_on_the_host() // (HOST_BYTES + 2 * load.summed))
-    most = min(cards * min(room, MOST_PER_CARD), on_the_host, _fed_by_cores(hardware))
+    room = int(USABLE_SHARE * free_card_memory() // (CONTEXT_BYTES + load.memory))
+    on_the_host = int(USABLE_SHARE * free_host_memory() // (HOST_BYTES + 2 * load.summed))
+    most = min(cards * min(room, MOST_ON_A_CARD), on_the_host, _fed_by_cores(hardware))
     # Five clients on two cards take two turns with four workers, and one with five.
-    workers = cohort if cohort <= most else min(most, cards * USUAL_PER_CARD)
+    workers = cohort if cohort <= most else min(most, cards * USUAL_ON_A_CARD)
     if workers <= cards:
         return None
     turns_saved = -(-cohort // cards) - -(-cohort // workers)
@@ -82,13 +83,18 @@ def sharing_workers(hardware: Hardware, cohort: int, load: Load) -> int | None:
 
 
 def _fed_by_cores(hardware: Hardware) -> int:
-    """A worker that is bound by launches keeps its core busy, and has helper threads besides."""
-    return available_cores() // (hardware.threads + 1)
+    return available_cores() // cores_on_a_gpu(hardware.threads)
 
 
-def _free_on_each_card() -> int:
-    """0 unless every card is known to admit several processes. A MIG slice is not listed.
+def cores_on_a_gpu(threads: int) -> int:
+    """One issues the kernels."""
+    return threads + 1
 
+
+def free_card_memory() -> int:
+    """The fewest bytes that a visible card has free, or 0 if one may admit no second process.
+
+    That goes for a MIG slice too, which the driver does not list.
     Asking PyTorch would open a context on each card, and so shut others out of an exclusive one.
     """
     try:
@@ -106,8 +112,8 @@ def _free_on_each_card() -> int:
     return min(min(free.get(str(card.uuid), 0), card.total_memory) for card in cards)
 
 
-def _free_on_the_host() -> int:
-    """A job or a container is killed at its own limit, however much the machine has."""
+def free_host_memory() -> int:
+    """In bytes. A job or a container is killed at its own limit, however much the machine has."""
     limits = [psutil.virtual_memory().available]
     for name, times in (("SLURM_MEM_PER_NODE", 1), ("SLURM_MEM_PER_CPU", available_cores())):
         # 0 asks for all of it.

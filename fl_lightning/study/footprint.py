@@ -11,13 +11,12 @@ from pathlib import Path
 
 import torch
 
+from fl_lightning.runtime.sharing import CONTEXT_BYTES, free_card_memory
 from fl_lightning.tracking.history import History
 
 LOOK_SECONDS = 0.5
 # Some methods hold more from a client's second visit on.
 ROUNDS_TO_SEE = 2
-# CUDA's context and libraries, which PyTorch does not count.
-CONTEXT_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Footprint:
 def footprint_told(pipe: Connection, folder: Path) -> Iterator[None]:
     """From the run's second round on, and whenever it grows."""
     try:
-        free, _ = torch.cuda.mem_get_info()
+        free = free_card_memory()
     except (RuntimeError, torch.cuda.DeferredCudaCallError):
         # The run itself will say what is wrong with the card.
         yield

@@ -23,10 +23,11 @@ from fl_lightning.runtime import slurm
 from fl_lightning.runtime.cluster import available_cores
 from fl_lightning.runtime.forking import end_with_parent, start_process
 from fl_lightning.runtime.locks import BusyError
+from fl_lightning.runtime.sharing import MOST_ON_A_CARD
 from fl_lightning.runtime.signals import raise_on_signals
 from fl_lightning.runtime.spares import dismiss_spares, fork_spares
 from fl_lightning.study.footprint import Footprint, footprint_told
-from fl_lightning.study.sharing import MOST_ON_A_CARD, Machine, SharedCards, Slot, cores_on_a_gpu
+from fl_lightning.study.sharing import Machine, SharedCards, Slot, cores_of
 from fl_lightning.study.status import status_of
 from fl_lightning.study.task import LOG, Task
 
@@ -91,7 +92,7 @@ def _may_share(tasks: list[Task], slots: list[Slot]) -> bool:
         and all(len(slot.gpus) == 1 for slot in slots)
         and all(one["devices"] in ("auto", 1) and one["accelerator"] != "cpu" for one in trainers)
         # Where no second run could have its cores, the first keeps its choice of workers.
-        and available_cores() >= (len(slots) + 1) * min(map(cores_on_a_gpu, tasks))
+        and available_cores() >= (len(slots) + 1) * min(map(cores_of, tasks))
     )
 
 

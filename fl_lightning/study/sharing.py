@@ -1,19 +1,16 @@
 """Where on this machine each run of a sweep starts, and when."""
 
-import os
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
-
-import psutil
 
 from fl_lightning.runtime.cluster import available_cores
+from fl_lightning.runtime.sharing import (
+    MOST_ON_A_CARD,
+    USABLE_SHARE,
+    cores_on_a_gpu,
+    free_host_memory,
+)
 from fl_lightning.study.footprint import Footprint
 from fl_lightning.study.task import Task
-
-MOST_ON_A_CARD = 4
-# Of the free memory, on a card and on the host. A run is small if a card has room for the most.
-USABLE_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -71,7 +68,7 @@ class SharedCards(Machine):
         self._crowded_out: dict[str, str] = {}
 
     def admit(self, task: Task) -> Slot | None:
-        new = _Tenant("", task.kind, cores_on_a_gpu(task))
+        new = _Tenant("", task.kind, cores_of(task))
         for card in sorted(self._cards, key=lambda card: len(self._on(card))):
             if not (others := self._on(card)) or self._may_join(new, card):
                 for tenant in [*others, new]:
@@ -101,6 +98,7 @@ class SharedCards(Machine):
 
     def _may_join(self, new: _Tenant, card: str) -> bool:
         together, everyone = [*self._on(card), new], [*self._tenants.values(), new]
+        # A run is small if a card has room for the most.
         small = USABLE_SHARE * self._card_free.get(card, 0) / MOST_ON_A_CARD
         kinds = {kind for kind, (on_card, _) in self._needs.items() if on_card <= small}
         kinds -= {*self._crowded_out.values()}
@@ -114,18 +112,5 @@ class SharedCards(Machine):
         )
 
 
-def cores_on_a_gpu(task: Task) -> int:
-    """One issues the kernels."""
-    return task.run.config["trainer"]["threads"] + 1
-
-
-def free_host_memory() -> int:
-    """In bytes. A job or a container may have far less than the machine."""
-    limits = [psutil.virtual_memory().available]
-    for variable, times in (("SLURM_MEM_PER_NODE", 1), ("SLURM_MEM_PER_CPU", available_cores())):
-        # 0 stands for all of the node's.
-        with suppress(KeyError, ValueError):
-            limits.append(int(os.environ[variable]) * times * 2**20 or limits[0])
-    with suppress(OSError, ValueError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limits)
+def cores_of(task: Task) -> int:
+    return cores_on_a_gpu(task.run.config["trainer"]["threads"])

@@ -19,14 +19,18 @@ from support import (
     results,
     rows,
     sites,
+    tiny_data,
     tiny_model,
 )
 from torch import nn
 
 from fl_lightning import Client, FederatedTrainer, InputError, RunError
 from fl_lightning.callbacks import FedLC, FedRep
+from fl_lightning.data import Augmentation
 from fl_lightning.hooks import Callback
 from fl_lightning.runtime import compiler
+
+pytestmark = pytest.mark.usefixtures("without_figures")
 
 LABELS = [[0, 1, 2, 3, 4] * 4, [0, 1, 2, 3, 4], [4, 3, 2] * 3, [1, 2, 3, 4] * 3]
 # Of 8 images, which the second client lacks and the third has one too many for.
@@ -89,6 +93,11 @@ class Nested(Plain):
         self.conv = nn.Sequential(self.conv, nn.ReLU())
 
 
+class Direct(Plain):
+    def training_step(self, batch, batch_idx):
+        return nn.functional.nll_loss(self.forward(batch[0]), batch[1])
+
+
 class Rescale(Callback):
     def on_client_start(self, local):
         local.module.backbone.scale = local.round
@@ -119,6 +128,7 @@ def test_one_compilation_serves_every_full_batch_and_leaves_no_trace(inductor):
         run(compile=False, rounds=3)
 
 
+@pytest.mark.thorough
 def test_a_phase_that_freezes_layers_is_compiled_once_too(inductor):
     run(callbacks=[FedRep()])
     assert inductor.compilations == 2
@@ -140,11 +150,25 @@ def test_clients_without_a_full_batch_are_mentioned(inductor, capsys):
     assert "no client has a full batch" in capsys.readouterr().out
 
 
+def test_a_step_that_calls_forward_itself_is_warned(inductor):
+    with pytest.warns(UserWarning, match="nothing runs compiled"):
+        run(model=seeded(Direct), rounds=1)
+    assert not inductor.batches
+
+
 def test_a_hook_is_never_passed_over(inductor):
     for compiles in (True, False):
         run(str(compiles), seeded(Nested), callbacks=[FedLC()], compile=compiles)
     assert_same_run("True", "False")
     assert (inductor.compilations, inductor.batches) == (1, [8] * FULL_BATCHES * 2)
+
+
+@pytest.mark.thorough
+def test_a_frozen_backbone_is_compiled_in_training_and_kept_for_validation(inductor, capsys):
+    model = tiny_model(freeze=["backbone"])
+    fit(model=model, data=tiny_data(augmentation=Augmentation()), rounds=2, compile=True)
+    assert "It still runs in training, which is compiled" in capsys.readouterr().out
+    assert (inductor.compilations, set(inductor.batches)) == (1, {8})
 
 
 @pytest.mark.thorough
@@ -179,6 +203,9 @@ def test_refusals_come_before_anything_is_written(monkeypatch):
         pytest.raises(InputError, match=r"needs a C\+\+ compiler"),
     ):
         cli("fit", *TINY, "--trainer.compile=true", "--trainer.run_dir=run")
+    for name in ("max_autotune", "triton.cudagraphs"):
+        with torch._inductor.config.patch({name: True}), pytest.raises(InputError, match=name):
+            run()
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
     with pytest.raises(InputError, match="forbids compiling"):
         run()

@@ -4,9 +4,10 @@ import multiprocessing
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+import pretend
 import pytest
 import torch
-from cuda_support import on_cuda
+from cuda_support import driver_says, on_cuda
 from studies import folders, states, sweep, write_study
 from support import results, tiny_data
 
@@ -60,6 +61,7 @@ def nine(kind="small"):
         ({}, Footprint(10 * GIB, GIB, 80 * GIB), "474747"),
         ({}, Footprint(11 * GIB, GIB, 80 * GIB), ""),
         ({}, Footprint(2 * GIB, GIB, 15 * GIB), ""),
+        ({}, Footprint(2 * GIB, GIB, 0), ""),
     ],
 )
 def test_runs_are_joined_once_they_are_known_to_be_small(machine, limits, seen, joining):
@@ -127,9 +129,17 @@ def test_the_users_choice_wins(machine, monkeypatch, gpus, tasks, jobs, cores, s
     assert (chosen == [SharedCards]) == shares
 
 
+def test_runs_side_by_side_do_not_choose_their_own_workers(machine, monkeypatch):
+    """Each would take the whole card for its own."""
+    monkeypatch.setattr(pool, "_gpus", lambda: ["0", "1"])
+    assert machine().admit(Planned()).devices == 1
+    for jobs in (None, 2, 3, 8):
+        assert {slot.devices for slot in pool.divide_machine(nine(), jobs)} == {1}
+
+
 @pytest.mark.parametrize("variable", ["SLURM_MEM_PER_NODE", "SLURM_MEM_PER_CPU"])
 def test_a_job_has_only_its_allowance(monkeypatch, variable):
-    monkeypatch.setattr(sharing, "available_cores", lambda: 3)
+    monkeypatch.setattr("fl_lightning.runtime.sharing.available_cores", lambda: 3)
     monkeypatch.setenv(variable, "0")
     assert sharing.free_host_memory() > 6 * 2**20
     monkeypatch.setenv(variable, "2")
@@ -138,7 +148,7 @@ def test_a_job_has_only_its_allowance(monkeypatch, variable):
 
 def test_a_run_tells_its_peak_after_two_rounds_of_its_own(monkeypatch, tmp_path):
     monkeypatch.setattr(footprint, "LOOK_SECONDS", 0.001)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (9 * GIB, 16 * GIB))
+    monkeypatch.setattr(footprint, "free_card_memory", lambda: 9 * GIB)
     monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda _: 3 * GIB)
     ours, theirs = multiprocessing.Pipe(duplex=False)
     (rows := tmp_path / "metrics.jsonl").write_text("{}\n" * 5)
@@ -157,6 +167,8 @@ def test_a_run_tells_its_peak_after_two_rounds_of_its_own(monkeypatch, tmp_path)
 @pytest.mark.thorough
 def test_running_out_of_memory_in_company_loses_nothing(machine, monkeypatch, capsys):
     machine()
+    if pretend.is_on():
+        driver_says(monkeypatch, "Default, 80000")
     monkeypatch.setattr(pool, "_gpus", lambda visible=pool._gpus: visible()[:1])
     settings = {"trainer.accelerator": "cuda", "trainer.callbacks+": "toys.RunsOutOfMemoryOnce"}
     write_study(seeds=[0, 1, 2], **settings, **{"data.source.train_size": 48})

@@ -1,6 +1,5 @@
 """How many workers `devices=auto` puts on the GPUs."""
 
-import os
 import threading
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +7,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from cuda_support import on_cuda
+from cuda_support import driver_says, on_cuda
 from modules import Plain, seeded
 from support import assert_same_run, results
 
@@ -26,22 +25,15 @@ pytestmark = [pytest.mark.gpu, pytest.mark.pretend, pytest.mark.usefixtures("wit
 SMALL = sharing.Load(operators=40, flops=2e9, moved=7e7, steps=70, summed=10**6, memory=1e8)
 
 
-def driver_says(*states):
-    lines = "".join(f"GPU-0-{number}, {state}\n" for number, state in enumerate(states))
-    Path("nvidia-smi").write_text(f"#!/bin/sh\nprintf '{lines}'\n")
-    Path("nvidia-smi").chmod(0o755)
-
-
 @pytest.fixture(autouse=True)
 def node(monkeypatch):
     """Two idle cards, and plenty of cores and memory."""
     monkeypatch.setenv("PRETEND_GPUS", "2")
-    monkeypatch.setenv("PATH", f"{Path.cwd()}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setattr(sharing, "available_cores", lambda: 32)
     monkeypatch.setattr(sharing, "CGROUPS", Path.cwd())
     monkeypatch.setattr(sharing, "OWN_CGROUPS", Path("cgroup"))
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=10**12))
-    driver_says("Default, 80000", "Default, 80000")
+    driver_says(monkeypatch, "Default, 80000", "Default, 80000")
 
 
 def workers(cohort=50, load=SMALL, **settings):
@@ -57,8 +49,8 @@ def load(model, side=32, callbacks=(), **settings):
     return load_of(run, cohort=50)
 
 
-def test_two_share_a_card_or_three_if_each_client_then_has_its_own():
-    assert [workers(cohort) for cohort in (1, 2, 3, 5, 6, 7, 50)] == [1, 2, 3, 5, 6, 4, 4]
+def test_two_share_a_card_or_up_to_four_if_each_client_then_has_its_own():
+    assert [workers(cohort) for cohort in (1, 2, 3, 5, 8, 9, 50)] == [1, 2, 3, 5, 8, 4, 4]
 
 
 def test_settings_that_rule_it_out():
@@ -74,10 +66,10 @@ def test_a_load_that_would_not_gain_or_fit_keeps_its_card(change):
 
 
 @pytest.mark.parametrize(
-    "second", [["Exclusive_Process, 80000"], ["Default, 5000"], ["Default, [N/A]"], []], ids=str
+    "second", [["Exclusive_Process, 80000"], ["Default, 4000"], ["Default, [N/A]"], []], ids=str
 )
-def test_one_card_that_is_exclusive_busy_or_unknown_rules_it_out(second):
-    driver_says("Default, 80000", *second)
+def test_one_card_that_is_exclusive_busy_or_unknown_rules_it_out(monkeypatch, second):
+    driver_says(monkeypatch, "Default, 80000", *second)
     assert workers() == 2
 
 
@@ -90,7 +82,7 @@ def test_the_jobs_memory_on_the_host_counts(monkeypatch):
     Path("cgroup").write_text("0::/job/step\n")
     Path("job/step").mkdir(parents=True)
     Path("job/step/memory.max").write_text("max\n")
-    Path("job/memory.max").write_text(f"{13 * 10**9}\n")
+    Path("job/memory.max").write_text(f"{26 * 10**9}\n")
     assert workers() == 3
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "8000")
     assert workers() == 2
@@ -121,6 +113,6 @@ def test_a_run_that_cannot_be_sent_stays_in_its_process(monkeypatch):
 def test_workers_that_share_a_card_give_the_same_bits(monkeypatch):
     monkeypatch.setenv("PRETEND_GPUS", "1")
     for devices in ("auto", 1):
-        on_cuda(str(devices), devices=devices, rounds=2)
+        on_cuda(str(devices), devices=devices, rounds=2, clients_per_round=2)
     assert results("auto")["workers"] == 2
     assert_same_run("auto", "1")
