@@ -43,7 +43,7 @@ def gather_packages(folder: Path, wheels: Path) -> None:
     package.mkdir(parents=True)
     parts = [ROOT / name for name in ("callbacks", "configs", "slurm")]
     for part in [*parts, *(ROOT / "fl_lightning").glob("[!.]*")]:
-        if part.name != "__pycache__":
+        if part.name != "__pycache__" and not (package / part.name).exists():
             (package / part.name).symlink_to(part)
     for wheel in sorted(wheels.glob("*.whl")):
         with zipfile.ZipFile(wheel) as archive:
@@ -115,7 +115,7 @@ class Plan:
         return [bits, *(self._ours(work, "speed", *flags) for work in ("thesis", "paper"))]
 
     def _work(self, work: str, folder: str) -> list[Any]:
-        sizes = ["--clients=4", "--images=2"] * self.given.small
+        sizes = ["--clients=2", "--images=2"] * self.given.small
         return [Path.cwd() / folder, work, "--device=cuda", *sizes]
 
     def _ours(self, work: str, folder: str, *flags: object) -> Step:

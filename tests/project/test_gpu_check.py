@@ -57,6 +57,15 @@ def test_a_rehearsal_writes_one_file():
     assert [row["precision"] for row in found["protocol"]["rows"]] == ["32-true", "bf16-mixed"]
 
 
+@pytest.mark.thorough
+@pytest.mark.slow
+def test_a_rehearsal_of_the_round_at_full_size():
+    done = finish(*CHECK, "--pretend-gpus=1", "--small", "--only", "full-size")
+    assert done.returncode == 0, done.stdout + done.stderr
+    rows = json.loads(Path("gpu-check.json").read_text())["full-size"]["rows"]
+    assert {"fl-lightning", "loop"} <= {row["contender"] for row in rows if row["round_seconds"]}
+
+
 @pytest.mark.parametrize(
     ("option", "cause"),
     [
