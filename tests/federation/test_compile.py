@@ -28,6 +28,7 @@ from fl_lightning import Client, FederatedTrainer, InputError, RunError
 from fl_lightning.callbacks import FedLC, FedRep
 from fl_lightning.data import Augmentation
 from fl_lightning.hooks import Callback
+from fl_lightning.models import SmallNet
 from fl_lightning.runtime import compiler
 
 pytestmark = pytest.mark.usefixtures("without_figures")
@@ -165,7 +166,7 @@ def test_a_hook_is_never_passed_over(inductor):
 
 @pytest.mark.thorough
 def test_a_frozen_backbone_is_compiled_in_training_and_kept_for_validation(inductor, capsys):
-    model = tiny_model(freeze=["backbone"])
+    model = Client(SmallNet(width=4, dropout=0.0), freeze=["backbone"])
     fit(model=model, data=tiny_data(augmentation=Augmentation()), rounds=2, compile=True)
     assert "It still runs in training, which is compiled" in capsys.readouterr().out
     assert (inductor.compilations, set(inductor.batches)) == (1, {8})
