@@ -73,6 +73,7 @@ nav:
       - guides/faults.md
       - guides/workers.md
       - guides/gpus.md
+      - guides/compiling.md
       - guides/slurm.md
   - Reference:
       - reference/configuration.md
