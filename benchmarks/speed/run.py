@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 from launching import HERE, install_peers, leave_the_network, measure
-from tables import BESIDE_PEERS, OURS, PER_CORE, PROBE, WITHOUT, print_tables
+from tables import BESIDE_PEERS, ONE_MORE, OURS, PROBE, WITHOUT, print_tables
 from work import WORKS
 
 from fl_lightning.runtime.cluster import available_cores
@@ -62,7 +62,7 @@ def entries(device: str) -> Iterator[Entry]:
             yield beside("Flower", "flower", settings=tuple(spread))
         yield Entry(work, "Plain loop", "loop", settings=((1, cores),), is_main=work == "paper")
         if device == "cpu" and work == "paper":
-            yield beside(PER_CORE, settings=((min(cores, 5), 1),))
+            yield beside(ONE_MORE, settings=((min(cores + 1, 5), 1),))
         if device == "cpu" and work in ("thesis", "niid"):
             yield from without_each_trick(work)
     yield Entry("paper-short", OURS, is_main=True)

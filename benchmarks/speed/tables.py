@@ -10,7 +10,7 @@ from user_code import architecture
 from work import WORKS
 
 OURS = "fl-lightning"
-PER_CORE = f"{OURS}, a worker per core"
+ONE_MORE = f"{OURS}, one more worker"
 PROBE = "Linear probe"
 WITHOUT = {"Direct convolutions": "fast_convolutions", "glibc's defaults": "keep_freed_memory"}
 PEERS = ("pfl", "Flower")
@@ -86,7 +86,7 @@ def _ratios(runs: Runs) -> Iterable[list[str]]:
         *((work, ["Plain loop"], OURS, "") for work in BESIDE_PEERS),
         ("thesis", [f"{OURS}, one worker"], OURS, ""),
         ("paper", ["Plain loop"], OURS, "≥ 1.25"),
-        ("paper", ["Plain loop"], PER_CORE, ""),
+        ("paper", ["Plain loop"], ONE_MORE, ""),
         ("paper", ["Plain loop"], bf16, "≥ 2.5"),
         ("paper", ["FedProx"], OURS, "≤ 1.05"),
         ("paper", ["MOON"], OURS, "≤ 1.7"),
@@ -100,7 +100,7 @@ def _ratios(runs: Runs) -> Iterable[list[str]]:
         ("1,000 clients", ["MOON"], OURS, "≤ 2.2"),
     ):
         yield [work, f"{' or '.join(slower)} / {faster}", ratio(work, slower, faster), target]
-    for name in (OURS, PER_CORE):
+    for name in (OURS, ONE_MORE):
         memory = ratio("paper", [name], "Plain loop", "memory")
         yield ["paper", f"{name} / Plain loop, memory", memory, "≤ 2.5"]
     for larger, smaller, name, key, target in (

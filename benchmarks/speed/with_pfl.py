@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
 from pfl.metrics import Metrics, Weighted
 from pfl.model.pytorch import PyTorchModel
 from torch import Tensor, nn
-from user_code import Augmented, client_tensors, evaluate, initial_model, loss_of
+from user_code import Augmented, client_tensors, evaluate, initial_model, loss_of, optimizer
 from work import Clock, client_data, options
 
 
@@ -68,8 +67,9 @@ if __name__ == "__main__":
     work = given.work
     torch.set_num_threads(given.threads)
     np.random.seed(0)
-    module, local = Model(), partial(torch.optim.SGD, **work.sgd)
-    model = PyTorchModel(module, local, torch.optim.SGD(module.parameters(), lr=1))
+    module = Model()
+    server = torch.optim.SGD(module.parameters(), lr=1)
+    model = PyTorchModel(module, lambda parameters, **_: optimizer(work, parameters), server)
     clients = FederatedDataset(dataset_of, get_user_sampler("minimize_reuse", range(work.clients)))
     WithoutEvaluation().run(
         NNAlgorithmParams(work.rounds, work.rounds, work.cohort, val_cohort_size=0),

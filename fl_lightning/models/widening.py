@@ -4,6 +4,9 @@ PyTorch's kernels for channels that lie last treat the remainder value by value.
 are convolved and pooled in less time than six.
 """
 
+from collections.abc import Iterable
+from typing import Any, cast
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -20,7 +23,7 @@ def widened(layers: nn.Sequential, images: Tensor) -> Tensor:
     """`layers(images)`, for layers that begin as `BLOCK` does."""
     if torch.compiler.is_compiling() or not _may_pass_over(layers, images):
         return layers(images)
-    first, pooling, relu, second, *rest = layers
+    first, pooling, relu, second, *rest = cast(Iterable[Any], layers)
     more = -first.out_channels % LANES
     weight = functional.pad(first.weight, (0, 0, 0, 0, 0, 0, 0, more))
     bias = None if first.bias is None else functional.pad(first.bias, (0, more))

@@ -23,7 +23,9 @@ from fl_lightning.runtime.kernels import TF32, kernels_chosen
 from fl_lightning.runtime.switches import attribute_set, switched, variables_set
 from fl_lightning.runtime.workers import Workers
 
-MOST_IDLE = 0.15
+# Five ResNets on two cores leave a sixth idle. A third worker wins back less than half of that, for
+# a third more memory.
+MOST_IDLE = 0.25
 PACKAGES = ("torch", "torchvision", "lightning", "torchmetrics", "dlordinal", "numpy")
 LOGS = ("lightning.fabric.utilities.rank_zero", "lightning.pytorch.utilities.rank_zero")
 
