@@ -12,7 +12,7 @@ from lightning.fabric.loggers import Logger
 from lightning.pytorch import Callback as LightningCallback
 from lightning.pytorch import LightningModule
 
-from fl_lightning._base.configurable import construct_again
+from fl_lightning._base.configurable import construct_again, require_switches
 from fl_lightning._base.files import absolute
 from fl_lightning._base.formats import FIRST_REVISION
 from fl_lightning._base.plain_numbers import plain
@@ -208,12 +208,7 @@ class FederatedTrainer:
             target_sensitivity is None or 0 < target_sensitivity <= 1,
             f"target_sensitivity must be above 0 and at most 1, not {target_sensitivity}",
         )
-        for name, switch in (
-            ("compile", compile),
-            ("fast_convolutions", fast_convolutions),
-            ("keep_freed_memory", keep_freed_memory),
-        ):
-            require(switch in (True, False), f"{name} must be true or false, not {switch!r}")
+        require_switches(FederatedTrainer, locals())
         loggers_in(logger)
         self.rounds = rounds
         self.local_epochs = local_epochs

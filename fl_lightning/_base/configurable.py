@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 from fl_lightning._base.fingerprint import fingerprint
 from fl_lightning._base.members import BUILT, CONSTRUCTED, GIVEN, is_shipped, members
 from fl_lightning._base.plain_numbers import plain
+from fl_lightning.errors import require
 
 PUBLIC_PACKAGES = (
     "fl_lightning",
@@ -29,11 +30,15 @@ PUBLIC_PACKAGES = (
     "torch.nn",
     "torch.optim",
 )
+# Lightning's own Trainer takes the last for `deterministic`.
+MEANT_AS_TRUE = ("true", "yes", "on", "1", "warn")
 
 
 class _NotingConstruction(ABCMeta):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         instance = super().__call__(*plain(args), **{key: plain(kwargs[key]) for key in kwargs})
+        if is_shipped(cls):
+            require_switches(cls, vars(instance)[GIVEN])
         vars(instance)[CONSTRUCTED] = _attribute_hashes(instance)
         return instance
 
@@ -52,6 +57,15 @@ class Configurable(metaclass=_NotingConstruction):
         positional = dict(zip(parameters_of(cls), args, strict=False))
         remember(instance, positional | kwargs)
         return instance
+
+
+def require_switches(cls: type, arguments: Mapping[str, Any]) -> None:
+    """Any text would count as true, even "false"."""
+    for name, value in arguments.items():
+        is_misread = isinstance(value, str) and value.lower() not in MEANT_AS_TRUE
+        if is_misread and (parameter := parameters_of(cls).get(name)):
+            is_a_switch = parameter.annotation in (bool, bool | None)
+            require(not is_a_switch, f"{name} must be true or false, not {value!r}")
 
 
 def remember(instance: object, arguments: Mapping[str, Any]) -> None:

@@ -14,7 +14,12 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from fl_lightning._base.configurable import apply_reassigned, construct_again, describe
+from fl_lightning._base.configurable import (
+    apply_reassigned,
+    construct_again,
+    describe,
+    require_switches,
+)
 from fl_lightning._base.console import say
 from fl_lightning._base.files import absolute, default_cache_dir
 from fl_lightning._base.formats import FIRST_REVISION, REVISION
@@ -149,6 +154,7 @@ class FederatedData(LightningDataModule):
         keep_features: bool = True,
     ) -> None:
         super().__init__()
+        require_switches(FederatedData, locals())
         batch_size, test_seed = _whole("batch_size", batch_size), plain(test_seed)
         folds, fold = _whole("folds", folds), _whole("fold", fold)
         eval_batch_size = _whole("eval_batch_size", eval_batch_size)
@@ -216,7 +222,7 @@ class FederatedData(LightningDataModule):
         self.sampling = plain(sampling)
         self.shift = shift
         self.eval_batch_size = eval_batch_size
-        self.keep_features = plain(keep_features)
+        self.keep_features = bool(keep_features)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Other libraries' objects are wrapped, also when they are assigned later."""

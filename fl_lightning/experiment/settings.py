@@ -139,6 +139,8 @@ def _arguments(
             # Stored runs say false where it was left unset, so the two name one run. Like the
             # device, what was really used stands in its checkpoints and results.
             yield key, bool(value), not value
+        elif key == "data.eval_batch_size" and value == arguments.get("batch_size"):
+            yield key, None, True
         elif isinstance(value, Mapping) and "class_path" in value:
             yield from _component(key, value, defaults)
         else:

@@ -30,6 +30,10 @@ class CompiledParts:
         self._warned: set[str] = set()
         self._is_reached = False
 
+    @property
+    def has_parts(self) -> bool:
+        return bool(self._calls)
+
     def adopt(self, parts: Mapping[str, nn.Module], batch_size: int) -> None:
         self._batch_size, self._spare = batch_size, USUAL_COMPILATIONS * len(parts)
         self._forward = compiler.compiled_forward(self._compile)
@@ -39,7 +43,7 @@ class CompiledParts:
 
     def in_use(self, outputs: Mapping[str, Any]) -> AbstractContextManager[None]:
         """The step fills `outputs`, unless it skips its batch."""
-        return self._put_in(outputs) if self._calls else nullcontext()
+        return self._put_in(outputs) if self.has_parts else nullcontext()
 
     @contextmanager
     def _put_in(self, outputs: Mapping[str, Any]) -> Iterator[None]:

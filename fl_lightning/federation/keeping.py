@@ -49,14 +49,14 @@ class _NotKeptError(Exception):
 
 
 @contextmanager
-def features_kept(main: StageRun, data: PreparedData, is_compiled: bool) -> Iterator[None]:
+def features_kept(main: StageRun, data: PreparedData) -> Iterator[None]:
     """Every worker enters it, once the last checkpoint is taken up."""
     model, trained = main.context.module, main.context.global_model.as_trained
     is_wanted = data.keep_features and data.revision != FIRST_REVISION
     with ExitStack() as use:
         if is_wanted and keepable.is_wholly_frozen(model):
             with trained(), generators_kept(), torch.no_grad():
-                kept = _announced(main, data, is_compiled)
+                kept = _announced(main, data)
             main.features_of = kept.backbone.weights if kept else None
             if kept:
                 use.enter_context(kept.in_use())
@@ -73,7 +73,8 @@ def _end_if_replaced(main: StageRun, state: BackboneState, use: ExitStack) -> No
             use.close()
 
 
-def _announced(main: StageRun, data: PreparedData, is_compiled: bool) -> KeptFeatures | None:
+def _announced(main: StageRun, data: PreparedData) -> KeptFeatures | None:
+    is_compiled = main.context.compiled.has_parts
     how = "augmented" if changes_images(data.augmentation) else "compiled" if is_compiled else ""
     try:
         if how and not len(data.rows("val")):

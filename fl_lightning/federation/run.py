@@ -168,8 +168,7 @@ class Run:
             workers.on_main(lambda: self._begin(record, start, stages, notes))
             if workers.is_main:
                 cleanup.callback(record.close)
-            is_compiled = bool(config["trainer"].get("compile"))
-            cleanup.enter_context(features_kept(main, self.data, is_compiled))
+            cleanup.enter_context(features_kept(main, self.data))
             for stage in stages:
                 stage.run(wandb_run, loggers, self.monitor, record.drop_outputs)
             outcome = self._test(stages, notes, data, workers)

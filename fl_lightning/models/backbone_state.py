@@ -1,7 +1,8 @@
 """Telling whether a model's backbone still computes what it did, quickly enough for each batch."""
 
 import operator
-from types import BuiltinFunctionType, FunctionType
+from collections.abc import Iterable
+from types import BuiltinFunctionType, FunctionType, MappingProxyType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from fl_lightning._base.fingerprint import tensor_hash
 from fl_lightning._base.hashing import text_hash
-from fl_lightning._base.members import NOTES
+from fl_lightning._base.members import NOTES, is_users
 
 NO_SETTINGS = {*vars(nn.Module()), *NOTES} - {"training"}
 PLAIN = (int, float, str, type(None), FunctionType, BuiltinFunctionType, type)
@@ -73,7 +74,7 @@ class _Glance:
         self.tensors = _tensors(model)
         self.is_a_copy = any(isinstance(t, nn.Parameter) and t not in own for t in self.tensors)
         self._layers = [*model.backbone.modules()]
-        self._live = [*map(vars, self._layers)]
+        self._live = [*map(vars, (*self._layers, *_users_classes(self._layers)))]
         self._then = _copied(self._live)
         self._marks = self._marks_of(model)
 
@@ -113,8 +114,18 @@ def _are_all_layers_hooked() -> bool:
 def _settings(model: Any) -> list[object]:
     """The layers' classes and plain attributes, and the tensors' shapes."""
     layers = [(type(layer), _attributes(layer)) for layer in model.backbone.modules()]
+    # Pickling adds a special name to a class.
+    classes = [
+        {name: _plain(one) for name, one in vars(cls).items() if not name.startswith("__")}
+        for cls in _users_classes(model.backbone.modules())
+    ]
     shapes = [(one.shape, one.dtype) for one in _tensors(model)]
-    return [model._channels, model._channels_last, layers, shapes]
+    return [model._channels, model._channels_last, layers, classes, shapes]
+
+
+def _users_classes(layers: Iterable[nn.Module]) -> list[type]:
+    classes = dict.fromkeys(cls for kind in map(type, layers) for cls in kind.__mro__)
+    return [*filter(is_users, classes)]
 
 
 def _attributes(layer: nn.Module) -> dict[str, object]:
@@ -145,7 +156,7 @@ def _plain(value: object) -> object:
 
 def _copied(value: Any) -> Any:
     """Lists and dicts are new, and all else is shared."""
-    if isinstance(value, dict):
+    if isinstance(value, dict | MappingProxyType):
         return {name: _copied(one) for name, one in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(_copied, value))

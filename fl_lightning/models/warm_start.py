@@ -34,7 +34,7 @@ def start_from(model: nn.Module, path: Path, num_classes: int, lora_rank: int | 
     require(
         not (in_body := [name for name in unfit if not name.startswith(AFTER_BACKBONE)]),
         f"model.init_from: the weights in {path} do not fit this model, at {listing(in_body, 3)}. "
-        "Give it that run's model.backbone and model.norm, and images with the same channels",
+        "Give it that run's model.backbone and model.norm, and images of its channels and size",
     )
     ours = type(model.get_submodule("head")).__name__
     head = settings.get("head")

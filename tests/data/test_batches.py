@@ -4,7 +4,7 @@ import torch
 from support import fit, rows, tiny_data, tiny_model, write_image
 
 from fl_lightning import Client, FederatedData, FederatedTrainer, InputError
-from fl_lightning.callbacks import Ditto
+from fl_lightning.callbacks import Ditto, FedProx
 from fl_lightning.data import Augmentation, Dirichlet
 from fl_lightning.data.module import prepare
 from fl_lightning.data.sampling import balanced_order
@@ -75,6 +75,20 @@ def test_all_scoring_takes_the_batch_size_for_evaluation(monkeypatch):
     assert sizes[-2:] == [25, 1]
 
 
+def test_the_usual_batch_size_for_evaluation_names_the_usual_run():
+    usual, same, other = (
+        identify(FederatedTrainer(), tiny_model(), tiny_data(eval_batch_size=size), 0)
+        for size in (None, 8, 9)
+    )
+    assert usual.default_folder == same.default_folder != other.default_folder
+
+
+def test_text_is_no_switch():
+    for cls, name in ((FederatedTrainer, "compile"), (FedProx, "adaptive")):
+        with pytest.raises(InputError, match=f"{name} must be true or false, not 'false'"):
+            cls(**{name: "false"})
+
+
 def test_numpy_numbers_and_a_float64_default_give_the_same_name_and_batches():
     def outcome(whole, fraction):
         data = tiny_data(
@@ -103,6 +117,7 @@ def test_numpy_numbers_and_a_float64_default_give_the_same_name_and_batches():
         ({"batch_size": 2.5}, "batch_size must be a whole number"),
         ({"image_size": np.float32(7.5)}, "image_size must be a whole number"),
         ({"eval_batch_size": 0}, "eval_batch_size must be at least 1"),
+        ({"keep_features": "false"}, "keep_features must be true or false"),
         ({"sampling": "weighted"}, "shuffled or balanced"),
     ],
 )

@@ -263,10 +263,22 @@ def test_a_backbone_that_is_no_fixed_function_runs_as_before_and_says_why(case, 
 
 
 @thorough
+def test_compiling_nothing_costs_no_kept_features(in_rounds):
+    run(images=data(batch_size=100), compile=True, rounds=1)
+    assert in_rounds == [0]
+
+
 def test_the_first_revision_keeps_none(monkeypatch, in_rounds):
     monkeypatch.setattr(keeping, "FIRST_REVISION", prepare(data(), 0).revision)
     run(rounds=1)
     assert in_rounds == [60]
+
+
+class Scaled(nn.Module):
+    factor = 1
+
+    def forward(self, features):
+        return self.factor * features
 
 
 class Meddling(Callback):
@@ -297,6 +309,7 @@ class Meddling(Callback):
             assert not is_looked_up(model, images)
         for owner, name, value in (
             (model.backbone[2], "negative_slope", 0.5),
+            (Scaled, "factor", 2),
             (model.backbone[2], "__class__", nn.Tanh),
             (model.backbone[1], "running_mean", torch.ones(4)),
             (model.backbone, "2", nn.Tanh()),
@@ -319,7 +332,7 @@ class Meddling(Callback):
 
 
 def test_changed_images_and_models_get_features_of_their_own(in_rounds):
-    run(callbacks=[Meddling()], rounds=1)
+    run(model=probe(backbone(Scaled())), callbacks=[Meddling()], rounds=1)
     assert rows()[0]["train/meddled"] == 1
 
 

@@ -244,7 +244,7 @@ def test_placement(monkeypatch, variables, devices, num_nodes, expected):
 
 @pytest.mark.parametrize(
     ("cores", "clients", "workers"),
-    [(2, 5, 3), (4, 5, 5), (2, 4, 2), (2, 51, 2), (8, 5, 5), (1, 5, 1)],
+    [(2, 5, 2), (2, 3, 3), (4, 5, 5), (2, 4, 2), (2, 51, 2), (8, 5, 5), (1, 5, 1)],
 )
 def test_only_on_a_machine_of_ones_own_do_more_workers_fill_idle_cores(
     monkeypatch, cores, clients, workers
