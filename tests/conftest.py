@@ -1,6 +1,7 @@
 import os
 import tarfile
 import threading
+from collections import Counter
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -38,6 +39,17 @@ def pytest_ignore_collect(collection_path, config):
     if _only_gpu_tests(config) and collection_path.match("test_*.py"):
         return "mark.gpu" not in collection_path.read_text(encoding="utf-8") or None
     return None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    for item in items:
+        usual = item.get_closest_marker("first_cases")
+        if usual and not item.get_closest_marker("thorough"):
+            seen[item.function] += 1
+            if seen[item.function] > usual.kwargs.get("count", 1):
+                item.add_marker("thorough")
 
 
 def pytest_runtest_setup(item):

@@ -30,8 +30,7 @@ PUBLIC_PACKAGES = (
     "torch.nn",
     "torch.optim",
 )
-# Lightning's own Trainer takes the last for `deterministic`.
-MEANT_AS_TRUE = ("true", "yes", "on", "1", "warn")
+MEANT_AS_TRUE = ("true", "yes", "on", "1")
 
 
 class _NotingConstruction(ABCMeta):
@@ -60,7 +59,7 @@ class Configurable(metaclass=_NotingConstruction):
 
 
 def require_switches(cls: type, arguments: Mapping[str, Any]) -> None:
-    """Any text would count as true, even "false"."""
+    """Any text counts as true, even "false"."""
     for name, value in arguments.items():
         is_misread = isinstance(value, str) and value.lower() not in MEANT_AS_TRUE
         if is_misread and (parameter := parameters_of(cls).get(name)):

@@ -75,6 +75,7 @@ def test_a_method_imports_public_names_and_its_own_folder_alone(file):
         *map(thorough, ["FedFed", "SCAFFOLD", "DPSGD"]),
     ],
 )
+@pytest.mark.first_cases(count=2)
 def test_a_renamed_copy_gives_the_same_bits(name, tmp_path, monkeypatch):
     # A private method's noise follows from the run's classes too.
     monkeypatch.setattr(Experiment, "digest", lambda *_: "")

@@ -61,6 +61,7 @@ def test_patience_starts_after_the_first_visits():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("head", [Binomial, CrossEntropy, OrdinalEncoding])
+@pytest.mark.first_cases
 def test_estimates_follow_the_true_mixes_under_every_head(head):
     source = Phantom(train_size=1500, test_size=10, side=12)
     data = tiny_data(source=source, partition=Dirichlet(0.3, num_clients=6))

@@ -114,6 +114,7 @@ def test_each_batch_is_joined_by_an_equal_class_balanced_batch_from_each_view():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("step", ["on_round_end", "_join"])
+@pytest.mark.first_cases
 def test_distillation_and_release_resume(monkeypatch, capsys, step):
     settings = {"rounds": 1, "data": tiny_data()}
     fit("whole", callbacks=[FedFed(rounds=2)], **settings)

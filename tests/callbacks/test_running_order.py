@@ -58,6 +58,7 @@ def made(pair):
 
 
 @pytest.mark.parametrize("pair", INTERACTING)
+@pytest.mark.first_cases(count=4)
 def test_two_methods_give_one_run_in_either_order(pair):
     data = tiny_data(source=Phantom(train_size=60, test_size=10, side=12), augmentation=None)
     for folder, step in (("listed", 1), ("reversed", -1)):

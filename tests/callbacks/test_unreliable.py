@@ -68,6 +68,7 @@ def test_scaled_updates_on_paper():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_trimmed_mean_survives_what_ruins_fedavg():
     def amae(name, *callbacks):
         data = FederatedData(Phantom(3, 800, 300, side=16), IID(), batch_size=16)

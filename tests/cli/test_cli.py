@@ -206,6 +206,7 @@ def test_without_a_run_dir_the_same_command_finds_its_folder(capsys):
     "options", [["--ckpt_path=run/best.ckpt"], ["--trainer.run_dir=run"], ["-c", "run/config.yaml"]]
 )
 @pytest.mark.usefixtures("without_figures")
+@pytest.mark.first_cases
 def test_validate_and_test_repeat_the_runs_scores(options, capsys):
     scores, before = fit(seed=4), snapshot("run")
     for command, split in (("validate", "val"), ("test", "test")):

@@ -237,6 +237,7 @@ def test_what_cannot_be_read_is_refused(option, message):
 @settings(max_examples=2)
 @given(st.lists(TEXT, min_size=3, max_size=3, unique=True), TEXT)
 @example(["#1", "null", "~"], "#")
+@pytest.mark.thorough
 def test_any_two_texts_on_an_axis_give_two_runs(sites, column):
     study = {
         "data.source": {"class_path": "ImageTable", "init_args": {"path": "t", "classes": sites}},

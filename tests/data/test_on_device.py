@@ -15,6 +15,7 @@ pytestmark = pytest.mark.usefixtures("without_figures")
 
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("depth", ["u1", "u2"])
+@pytest.mark.first_cases
 def test_images_held_on_the_device_give_the_same_run(accelerator, depth):
     for number in range(40):
         pixels = np.random.default_rng(number).integers(0, np.iinfo(depth).max, (8, 8), depth)

@@ -109,6 +109,7 @@ class Start(Callback):
 
 
 @pytest.mark.parametrize("built_by", ["the client", "the backbone", "a fit"])
+@pytest.mark.first_cases
 def test_weights_that_are_loaded_into_built_layers_are_used(built_by):
     donor, model, start = tiny_model(), tiny_model(), Start()
     fit("donor", donor, seed=5, rounds=1)
@@ -187,6 +188,7 @@ class Distil(Callback):
 
 
 @pytest.mark.parametrize("teacher", [tiny_model, lambda: Client(plain())])
+@pytest.mark.first_cases
 def test_a_teacher_keeps_its_training_and_names_the_students_run(teacher):
     fit("teacher", teacher := teacher(), rounds=1)
     trained = weights(teacher)
@@ -254,6 +256,7 @@ def normalised(wrap):
         lambda: normalised(nn.utils.parametrizations.spectral_norm),
     ],
 )
+@pytest.mark.first_cases(count=2)
 def test_wrapped_networks_start_afresh_too(network, capsys):
     model = Client(network())
     for run_dir in ("a", "b", "a"):
@@ -294,6 +297,7 @@ def test_the_callers_generators_and_environment_are_as_they_were(monkeypatch):
 
 
 @pytest.mark.parametrize("method", [Fault, LocalOnly, partial(FedSoup, start=1), MOON])
+@pytest.mark.first_cases
 def test_a_layer_that_caches_in_eval_mode_gives_the_scores_of_its_weights(method):
     for caches in (True, False):
         torch.manual_seed(0)

@@ -93,6 +93,7 @@ def test_partial_participation_averages_over_the_cohort_alone():
         (partial(torch.optim.Adam, lr=0.003, eps=1e-4), True),
     ],
 )
+@pytest.mark.first_cases(count=2)
 def test_one_client_equals_a_plain_loop(factory, centralized):
     """The centralised baseline is that loop on the pooled clients, with one optimiser."""
     backbone = nn.Sequential(nn.Conv2d(1, 4, 3, bias=False), nn.BatchNorm2d(4), nn.Tanh())
@@ -178,6 +179,7 @@ def test_the_largest_clients_are_placed_first():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("head", [Binomial, CrossEntropy, OrdinalEncoding])
+@pytest.mark.first_cases
 def test_tiny_clients_with_absent_classes_train_on_a_one_pixel_map(head):
     data = sites([[2], [0, 0, 2], [0] * 5 + [2] * 4])
     fit(model=Client(ResNet(), head()), data=data, rounds=1)

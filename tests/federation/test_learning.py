@@ -29,6 +29,7 @@ def test_the_default_model_grades_knees(knees):
 @pytest.mark.parametrize(
     "head", ["Binomial", thorough("CrossEntropy"), thorough("OrdinalEncoding")]
 )
+@pytest.mark.thorough
 def test_each_head_learns_retinopathy(reference_data, head):
     source = ["--config=data/retinamnist", f"--data.source.path={reference_data}"]
     cli("fit", *source, f"--model.head={head}", "--trainer.rounds=12", *RUN)

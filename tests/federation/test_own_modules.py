@@ -68,6 +68,7 @@ def twin_client(norm=nn.BatchNorm1d):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", thorough_but(TOGETHER[:2], [*TOGETHER, *METHODS]))
+@pytest.mark.first_cases
 def test_every_method_treats_a_plain_module_like_a_client(case, monkeypatch):
     # Runs that differ draw other samples, and the two order their parameters' noise differently.
     monkeypatch.setitem(METHODS["DPSGD"][0], "noise_multiplier", 0.0)

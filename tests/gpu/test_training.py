@@ -49,6 +49,7 @@ def test_learns(precision):
 
 
 @pytest.mark.parametrize("method", thorough_but(ON_ONE_WORKER, [*METHODS, *TOGETHER[2:]]))
+@pytest.mark.first_cases(count=3)
 def test_a_method_resumes_with_the_same_bits(method):
     run = partial(on_cuda, clients_per_round=3)
     run("whole", callbacks=made(method))
@@ -61,6 +62,7 @@ def test_a_method_resumes_with_the_same_bits(method):
     ("options", "precision"),
     thorough_but(OPTION_CASES[:2], OPTION_CASES),
 )
+@pytest.mark.first_cases
 def test_options_give_the_same_bits_on_two_workers(options, precision):
     run = partial(on_cuda, clients_per_round=3, precision=precision)
     run("whole", **options())
@@ -71,6 +73,7 @@ def test_options_give_the_same_bits_on_two_workers(options, precision):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("case", "precision"), thorough_but(METHOD_CASES[:2], METHOD_CASES))
+@pytest.mark.first_cases(count=2)
 def test_methods_give_the_same_bits_on_two_workers(case, precision, backend):
     run = partial(on_cuda, clients_per_round=3, precision=precision)
     run("whole", callbacks=made(case))

@@ -46,6 +46,7 @@ def undisturbed(tmp_path_factory):
 
 @pytest.mark.pretend
 @mostly_nccl
+@pytest.mark.first_cases
 def test_five_clients_resume_on_two_nodes_of_four_gpus(undisturbed, backend):
     """Ranks 3 to 5 are on the GPUs 0 to 2, which NCCL would not guess."""
     for rounds in (1, 3):
@@ -89,6 +90,7 @@ def test_the_warning_ends_both_nodes(backend):
 
 @both_backends
 @pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.first_cases(count=2)
 def test_running_out_of_memory_ends_the_run_with_that_cause(rank, backend):
     mishap = HELD | {"MISHAP": "out of memory", "MISHAP_RANK": str(rank)}
     with running([*FIT, "--trainer.devices=2", *as_options(backend)], mishap) as (command,):
@@ -110,6 +112,7 @@ def test_a_script_can_still_catch_pytorchs_own_error(monkeypatch):
     ("mishap", "cause"),
     [("a broken sum", "Last error: Cuda failure 999"), ("death in the sum", "killed by SIGKILL")],
 )
+@pytest.mark.first_cases(count=2)
 def test_a_failure_within_the_sum_is_reported_whole(mishap, cause, backend):
     with running([*FIT, "--trainer.devices=2", *as_options(backend)], {"MISHAP": mishap}) as (one,):
         assert one.status == 1
@@ -170,6 +173,7 @@ def test_tasks_that_each_see_one_gpu(undisturbed, backend):
 
 
 @pytest.mark.pretend
+@pytest.mark.thorough
 def test_the_shipped_script_under_slurms_own_binding(undisturbed, monkeypatch):
     Path("fl-lightning").write_text(
         f'#!/bin/sh\nexec {shlex.join(pretend.python())} -m fl_lightning "$@"\n'

@@ -132,6 +132,7 @@ def test_weighted_kappa_is_dlordinals(weights):
 @pytest.mark.parametrize(
     "head", [Beta(), Triangular(), Exponential(), CumulativeLink("probit"), WeightedKappa()]
 )
+@pytest.mark.first_cases(count=2)
 def test_each_further_head_learns_and_is_rebuilt_from_its_checkpoint(head):
     model = tiny_model(head=head, optimizer=partial(torch.optim.Adam, lr=0.01))
     found = fit(model=model, data=tiny_data(partition=IID(2)), rounds=4, precision="bf16-mixed")
@@ -141,6 +142,7 @@ def test_each_further_head_learns_and_is_rebuilt_from_its_checkpoint(head):
 
 
 @pytest.mark.parametrize("link", ["logit", "probit"])
+@pytest.mark.first_cases
 def test_the_cumulative_link_exports(link):
     model = tiny_model(head=CumulativeLink(link))
     fit(model=model, rounds=1)
@@ -166,6 +168,7 @@ def test_bad_settings_are_refused(make, message):
 
 
 @pytest.mark.parametrize("methods", [[], [FedRep()]])
+@pytest.mark.first_cases
 def test_auto_takes_the_rule_that_is_better_on_validation_in_each_round(methods):
     for rule in ("mode", "median", "auto"):
         fit(rule, tiny_model(prediction=rule), callbacks=methods, monitor="val/amae")

@@ -89,6 +89,7 @@ def test_an_array_with_two_ranks_a_task_of_which_one_is_warned(cluster, capsys, 
 
 
 @pytest.mark.slow
+@pytest.mark.first_cases
 def test_a_preempted_fit_comes_back_and_a_cancelled_one_does_not(cluster, monkeypatch):
     monkeypatch.setenv("HOLD_ROUND", "2")
     run = [*TINY, "--trainer.callbacks+=toys.Fault", "--trainer.run_dir=run", "--trainer.devices=1"]
@@ -163,6 +164,7 @@ def test_a_job_that_its_run_would_refuse_is_not_queued(section, trainer, cause):
     arrays.JobSettings.of(fitting).require_fit_for(TRAINER | NCCL | {"devices": 4})
 
 
+@pytest.mark.thorough
 def test_scripts_follow_each_methods_own_batch_settings(monkeypatch, capsys):
     monkeypatch.setattr(arrays, "max_array_size", lambda _: 2)
     heavy = {"config": "method/moon", "slurm": {"nodes": 2, "cpus_per_gpu": 8, "setup": "ml cuda"}}
