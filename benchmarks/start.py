@@ -18,7 +18,7 @@ from pathlib import Path
 
 COMMAND = [sys.executable, "-m", "fl_lightning"]
 IMPORT = "Importing Lightning"
-FURTHER_RUNS = 8
+FURTHER_RUNS = 4
 STOPWATCH = """
 import os, time
 from fl_lightning.hooks import Callback
@@ -62,7 +62,9 @@ def timed(command: list[str], cache: str, seeds: int = 1) -> dict[str, float]:
 
 
 def measurements(cache: str) -> Iterator[tuple[str, float]]:
-    yield IMPORT, timed([sys.executable, "-c", "import lightning"], cache)["exit"]
+    # Python would take a while longer to end.
+    bare = "import lightning, os; os._exit(0)"
+    yield IMPORT, timed([sys.executable, "-c", bare], cache)["exit"]
     for name, options in (("default workers", []), ("one worker", ["--trainer.devices=1"])):
         times = timed([*COMMAND, "fit", *TIMED, *options], cache)
         yield f"`fit` to its first step, {name}", times["step"]
