@@ -26,15 +26,7 @@ def print_tables(rows: list[dict[str, Any]], matmul_rate: float) -> None:
     for key, own in runs.items():
         fastest = min(own, key=lambda row: row["round"])["setting"]
         runs[key] = [row for row in own if row["setting"] == fastest]
-    header = [
-        "Work",
-        "Contender",
-        "Workers × threads",
-        "Runs",
-        "Round, s",
-        "Range",
-        "To round 2, s",
-    ]
+    header = ["Work", "Contender", "Workers × threads", "Runs", "Round, s", "Range"]
     ordered = sorted(runs.items(), key=lambda item: list(WORKS).index(item[0][0]))
     _print(
         [*header, "To round 2, s", "Evaluation, s", "Peak GB", "Loss"],
@@ -109,6 +101,8 @@ def _ratios(runs: Runs) -> Iterable[list[str]]:
         ("1,000 clients", "100 clients", OURS, "round", "≤ 11"),
         ("10 clients, 2,000 images", "10 clients, 200 images", OURS, "round", "≤ 11"),
     ):
+        if (larger, name) not in runs or (smaller, name) not in runs:
+            continue
         growth = of(larger, name, key=key) / of(smaller, name, key=key)
         yield [f"{larger} / {smaller}", f"{name}, {key}", f"{growth:.2f}", target]
 
