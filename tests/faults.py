@@ -1,7 +1,7 @@
 """Kills a run at random moments, restarts it each time, and compares it with an undisturbed one.
 
 python tests/faults.py moon-climb --kills 30
-python tests/faults.py behind --kills 30
+python tests/faults.py behind --kills 10
 python tests/faults.py fedfed --kills 30
 """
 
