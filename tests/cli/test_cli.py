@@ -88,6 +88,21 @@ def test_each_preset_prints_a_config_that_reads_back_the_same(printed, preset):
     assert printed("--config=printed.yaml") == config
 
 
+def test_the_imbalance_recipe_runs_its_whole_schedule_on_the_protocols_network_and_data(printed):
+    protocol = printed("--config=protocol/imbalance")
+    config = printed("--config=protocol/imbalance", "--config=recipe/imbalance")
+    assert config["model"]["backbone"] == protocol["model"]["backbone"]
+    for key in ("source", "partition", "val_fraction"):
+        assert config["data"][key] == protocol["data"][key]
+    schedule = config["model"]["lr_scheduler"]["init_args"]
+    assert schedule["T_max"] == config["trainer"]["rounds"] == protocol["trainer"]["rounds"]
+    methods = {one["class_path"].rpartition(".")[2] for one in config["trainer"]["callbacks"]}
+    assert methods - {"FedAvg"} == {"LogitAdjustment", "FedAdam"}
+    alone = printed("--config=recipe/imbalance")
+    assert config["model"] == alone["model"]
+    assert config["data"]["augmentation"] == alone["data"]["augmentation"]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_configs_stack_and_later_settings_win(printed, encoding):
     text = "trainer:\r\n  rounds: 7\r\nmodel:\r\n  optimizer:\r\n    init_args: {lr: 1e-5}\r\n"

@@ -34,6 +34,7 @@ from fl_lightning.__main__ import STUDY_COMMANDS
 README = (ROOT / "README.md").read_text()
 WRITING = "docs/guides/writing-a-method.md"
 FIGURE = r"\d+\.\d+"
+IMBALANCES = ("Quantity",), ("Label",), ("Double",)
 # For each row of figures in the README: the text that their table follows, their column there,
 # and the first cells of each one's row.
 HEADLINES = {
@@ -60,6 +61,8 @@ HEADLINES = {
         "AMAE",
         *(("Harshest, 50 clients", "5", method) for method in ("OrdinalPrior", "FedAvg")),
     ),
+    "`recipe/imbalance`": ("", "`recipe/imbalance`", *IMBALANCES),
+    "CLIMB, as published": ("", "The thesis' best, CLIMB", *IMBALANCES),
     "Seconds per round": (
         "",
         "Round, s",
