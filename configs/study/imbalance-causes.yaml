@@ -15,7 +15,11 @@ axes:
     five epochs: {config: method/fedavg, trainer.local_epochs: 5}
     everyone: {config: method/fedavg, trainer.clients_per_round: null}
     patience 50: {config: method/fedavg, trainer.callbacks.EarlyStopping.patience: 50}
-    CLIMB Shen: {config: method/climb-shen}
+    CLIMB Shen:
+      config: method/climb-shen
+      trainer.clients_per_round: null
+      # Its authors divide a dual step of 2 by the number of clients.
+      trainer.callbacks.CLIMB.lr: 0.04
     FedFed Yang: {config: method/fedfed-yang}
 seeds: [0, 1, 2]
 

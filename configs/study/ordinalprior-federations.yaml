@@ -9,7 +9,7 @@ axes:
   method:
     FedAvg: {model.head: Binomial}
     FedLC: {config: method/fedlc, trainer.callbacks.FedLC.tau: 10}
-    OrdinalPrior: {config: method/ordinalprior}
+    OrdinalPrior: {config: method/ordinalprior, model.prediction: median}
   partition:
     harshest: {}
     mildest: {data.partition.alpha: 10, data.partition.p: 0.99, data.partition.decay: 0}

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import warnings
 from pydoc import locate
 from typing import Any, cast
 
@@ -24,6 +25,7 @@ from fl_lightning.experiment.masks import with_values_masked
 from fl_lightning.experiment.methods import merge_settings, shipped
 from fl_lightning.experiment.parser import TextParser
 from fl_lightning.experiment.plain_yaml import as_yaml
+from fl_lightning.experiment.preset_order import undone_by_presets
 from fl_lightning.experiment.presets import ConfigText, with_configs_read
 from fl_lightning.hooks import Callback
 from fl_lightning.inference.checkpoint import load_model_checkpoint
@@ -114,6 +116,7 @@ class FederatedCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         options = with_configs_read(with_values_masked(self._options))
+        self._note_order(options)
         folders = [option.run_folder for option in options if isinstance(option, ConfigText)]
         self._repeats = next(filter(None, reversed(folders)), None)
         given, addressed = _split_addressed(options)
@@ -207,6 +210,10 @@ class FederatedCLI(LightningCLI):
                 self._on_absent_callback(name, setting, list(paths))
         return options
 
+    def _note_order(self, options: list[str]) -> None:
+        for note in undone_by_presets(options):
+            warnings.warn(note, stacklevel=1)
+
     def _on_absent_callback(self, name: str, setting: str, present: list[str]) -> None:
         raise InputError(
             f"trainer.callbacks.{name}.{setting}: the run has no callback {name}"
@@ -248,6 +255,9 @@ class ParsedFit(FederatedCLI):
 
     def _on_absent_callback(self, name: str, setting: str, present: list[str]) -> None:
         pass
+
+    def _note_order(self, options: list[str]) -> None:
+        """A study says each note once, for all its runs."""
 
     def _run_subcommand(self, subcommand: str) -> None:
         pass

@@ -57,4 +57,5 @@ def _readable(line: str) -> str:
     line = re.sub(r"a <class '(\w+)'>", lambda found: TYPE_NAMES.get(found[1], found[1]), line)
     line = re.sub(r"a typing\.Literal\[([^,]*?)\]", r"\1", line)
     line = re.sub(r"a typing\.Literal\[(.*?)\]", r"one of \1", line)
-    return line.replace("Expected ", "expected ").replace(". Got value:", ", not")
+    line = line.replace("Expected ", "expected ").replace(". Got value:", ", not")
+    return re.sub(r", not None$", ", not null", line)

@@ -97,9 +97,8 @@ def label_hints(ranking: Ranking, classes: Classes | None) -> Iterator[str]:
         )
     if not ranking.ordered:
         yield (
-            f"The classes have no known order, and are sorted alphabetically. If they are grades, "
-            f"{IN_ORDER}. If not, set model.head=CrossEntropy and "
-            "trainer.monitor=val/balanced_accuracy"
+            "The classes have no known order, and are sorted alphabetically. If they are grades, "
+            f"{IN_ORDER}"
         )
 
 

@@ -478,7 +478,8 @@ def _by_largest_remainders(amounts: NDArray, total: int) -> NDArray:
 
 
 def _dirichlet(alpha: float, count: int, rng: RandomState) -> NDArray:
-    shares = rng.dirichlet([alpha] * count)
+    # The shares are even to the last bit long before the sum of their gamma draws overflows.
+    shares = rng.dirichlet([min(alpha, 1e100)] * count)
     if np.isfinite(shares).all():
         return shares
     # At a tiny α every gamma draw underflows. The limit there is that one holder takes all.

@@ -15,9 +15,12 @@ class ConfigText(str):
     """A config's content, where its name could stand.
 
     Attributes:
+        name: The preset's, or the file's as it was given.
         run_folder: The run whose own config it is, if any.
     """
 
+    name = ""
+    is_preset = False
     run_folder: Path | None = None
 
 
@@ -35,7 +38,10 @@ def read_config(name: str) -> ConfigText:
     require(content and isinstance(content, dict), f"{path} holds no settings")
     require("axes" not in content, f"{path} is a study: run it with `fl-lightning sweep`")
     if path.name != "config.yaml" or not (record := path.with_name("run.json")).is_file():
-        return ConfigText(as_yaml(content))
+        text = ConfigText(as_yaml(content))
+        preset = next((key for key, own in presets().items() if own == path), None)
+        text.name, text.is_preset = preset or name, bool(preset)
+        return text
     # The folder may have been moved or copied since it named itself.
     trainer, named = content.get("trainer"), read_stored(record)["config"]["trainer"]["run_dir"]
     if named and isinstance(trainer, dict) and trainer.get("run_dir") == named:

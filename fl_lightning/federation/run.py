@@ -92,7 +92,8 @@ class Run:
         count = len(data.layout.client_names)
         require(
             self.centralized or (self.clients_per_round or 0) <= count,
-            f"trainer.clients_per_round is {self.clients_per_round}, but there are {count} clients",
+            f"trainer.clients_per_round is {self.clients_per_round}, but there are {count} "
+            "clients: lower it, or set it to null for all",
         )
         can_list = "classes" in self.experiment.config["data"]["source"]["init_args"]
         listed = "list them from lowest to highest in data.source.classes or, " if can_list else ""

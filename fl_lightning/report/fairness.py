@@ -1,4 +1,4 @@
-"""Warnings about runs that are compared, although more than the method tells them apart."""
+"""Warnings about runs that are compared, but differ in more than the method, or in nothing."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -46,6 +46,12 @@ def _differences(names: dict[Setting, str], columns: dict[Setting, str]) -> Iter
         if len(groups) > 1:
             parts = [f"{text} ({_names(own, names, columns)})" for text, own in groups.items()]
             yield f"Budgets differ: {listing(parts, 6, '; ')}"
+    by_folders: dict[frozenset, list[Setting]] = {}
+    for setting in names:
+        by_folders.setdefault(frozenset(run.folder for run in setting.runs), []).append(setting)
+    for alike in by_folders.values():
+        if len({columns[setting] for setting in alike}) > 1:
+            yield f"The settings of {_names(alike, names, columns)} are equal, so they share runs"
     reference: dict[int, Setting] = {}
     odd: dict[str, list[Setting]] = {}
     for setting in names:

@@ -17,6 +17,10 @@ from fl_lightning.report.table import (
 )
 
 OVER_SEEDS = "Mean ± standard deviation over seeds."
+AS_PUBLISHED = (
+    "A published figure is that of the same method and kind of partition, under the publication's "
+    "own settings. It does not follow a setting that you vary."
+)
 MAX_SITES = 50
 
 Source = tuple[Setting | None, str]
@@ -176,7 +180,8 @@ def _table(
     for column, beside in zip(header[1:], theirs, strict=False):
         titles += [column, f"{column}, published"] if beside else [column]
     credits = dict.fromkeys(found.credit for column in theirs for found in column)
-    return Table(name, title, titles, rows, [OVER_SEEDS, *credits])
+    notes = [OVER_SEEDS, *credits, *[AS_PUBLISHED] * bool(credits)]
+    return Table(name, title, titles, rows, notes)
 
 
 def _mark_best(stats: Iterable[tuple[Stat, str]]) -> None:

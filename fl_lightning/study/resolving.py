@@ -10,7 +10,7 @@ from typing import Any
 
 from fl_lightning._base.clinical import OVERALL, is_at_threshold
 from fl_lightning._base.configurable import class_path
-from fl_lightning._base.console import with_progress
+from fl_lightning._base.console import say, with_progress
 from fl_lightning._base.files import absolute
 from fl_lightning._base.scores import is_part_of
 from fl_lightning.cli.commands import ADDRESSED, ParsedFit
@@ -20,6 +20,7 @@ from fl_lightning.experiment.describing import describe_run
 from fl_lightning.experiment.helper_files import helper_files
 from fl_lightning.experiment.identity import settings_hash
 from fl_lightning.experiment.metric_config import beyond_config
+from fl_lightning.experiment.preset_order import undone_by_presets
 from fl_lightning.experiment.settings import Config, callback_names
 from fl_lightning.experiment.user_code import user_classes
 from fl_lightning.federation.selection import require_known
@@ -55,6 +56,8 @@ def resolve(cells: list[Cell], study: str, folder: Path) -> list[PlannedRun]:
             name = names.setdefault(run_id, f"{_slug(public, seed)}-{run_id}")
             own = _labelled(config, study, public, seed)
             runs.append(PlannedRun(run_id, name, cell.labels, own, cell.slurm, files))
+    for note in dict.fromkeys(note for cell in cells for note in undone_by_presets(cell.options)):
+        say(note)
     _require_addressed_callbacks(cells, runs)
     _require_one_kind_of_kernels(runs)
     return runs

@@ -290,6 +290,10 @@ def test_tiny_alpha_with_more_clients_than_it_can_fill():
     )
 
 
+def test_the_largest_alpha_deals_evenly():
+    assert (counts(Dirichlet(1e308, num_clients=4), np.arange(24) % 3) == 2).all()
+
+
 def test_validation_is_a_stratified_share_of_each_client():
     labels = np.repeat([0, 1, 2], [600, 300, 100])
     dealt = layout(labels, Dirichlet(5, num_clients=4), val_fraction=0.25)

@@ -57,6 +57,12 @@ def test_a_plateau_scheduler_follows_the_monitor_after_a_resume_too():
     assert rates() == [0.03, 0.06, 0.06, 0.03, 0.015]
 
 
+@pytest.mark.parametrize(("length", "is_cut_short"), [(2, False), (500, True)])
+def test_a_cosine_that_outlasts_the_run_is_pointed_out(capsys, length, is_cut_short):
+    fit(model=scheduled(partial(lr_scheduler.CosineAnnealingLR, T_max=length)), rounds=2)
+    assert ("its cosine, which lasts" in capsys.readouterr().out) == is_cut_short
+
+
 def test_a_scheduler_is_one_run_from_python_the_command_line_and_its_config(capsys):
     options = ["--model.lr_scheduler=CosineAnnealingLR", "--model.lr_scheduler.T_max=1"]
     folder = cli("fit", *TINY, "--trainer.devices=1", *options).trainer.folder

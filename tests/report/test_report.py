@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -165,6 +166,17 @@ def test_an_unfair_comparison_is_pointed_out(change, warning, capsys):
     report("--no_figures")
     assert warning in capsys.readouterr().out
     assert warning in Page().text
+
+
+def test_labels_that_stand_for_the_same_runs_are_pointed_out(capsys):
+    study = MadeUp()
+    for method in ("FedAvg", "other"):
+        study.add({"method": method}, 0, slice(3))
+    study.plan.runs.append(replace(study.plan.runs[0], labels={"method": "alias"}))
+    study.plan.axes["method"].append("alias")
+    study.plan.save()
+    report("--no_figures")
+    assert "The settings of FedAvg, alias are equal" in capsys.readouterr().out
 
 
 def test_the_page_needs_no_other_file_and_text_stays_text():

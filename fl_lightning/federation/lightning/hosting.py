@@ -114,6 +114,12 @@ def rehearse(
                     f"The learning rate rises again after round {length // trainer.local_epochs}, "
                     "when the cosine has ended. Raise the scheduler's T_max with the rounds"
                 )
+            elif length > trainer.max_epochs + config.frequency:
+                notes.append(
+                    f"The run ends before its cosine, which lasts {length // trainer.local_epochs} "
+                    "rounds, so the learning rate falls only part of the way. Unless you will "
+                    "raise the rounds later, lower the scheduler's T_max with them"
+                )
     schedule.go_to(context.stage.rounds + 1)
     for config in schedule.configs:
         scheduler = getattr(config.scheduler, "after", None) or config.scheduler
