@@ -62,7 +62,7 @@ def sum_features(local: Local) -> FeatureSums:
 
 
 def fit_discriminant(
-    total: FeatureSums, prior: Tensor, shrinkage: float, ordered: bool
+    total: FeatureSums, prior: Tensor, shrinkage: float, ordered: bool, smoothing: float = 0
 ) -> tuple[Tensor, Tensor] | None:
     """The weight and bias under which the logits are the classes' log-posteriors, given `prior`.
 
@@ -78,7 +78,7 @@ def fit_discriminant(
     covariance = second_moment - (means.T * shares) @ means
     covariance.diagonal().add_(shrinkage * variance)
     if ordered:
-        means = filled_in(means, held)
+        means = smoothed(means, total.counts, smoothing) if smoothing else filled_in(means, held)
     known = (prior > 0) & (held | ordered)
     centre = means[known].mean(0)
     offsets = (means - centre) * known[:, None]
@@ -86,6 +86,18 @@ def fit_discriminant(
     weight = torch.linalg.solve_ex(covariance, offsets.T).result.T
     bias = (prior * known).clamp(min=FLOOR).log() - (weight * (centre + offsets / 2)).sum(1)
     return weight, bias
+
+
+def smoothed(means: Tensor, counts: Tensor, strength: float) -> Tensor:
+    """Minimise the rows' squared moves times `counts`, plus `strength` × their squared bends."""
+    line = torch.stack([torch.ones_like(counts), torch.arange(len(counts)).to(counts)], 1)
+    bends = torch.eye(len(means)).to(means).diff(n=2, dim=0)
+    # As a line plus bends. With the rows as unknowns, a large strength would drown the counts.
+    basis = torch.cat([line, torch.linalg.pinv(bends)], 1)
+    weighted = basis.T * counts
+    system = weighted @ basis
+    system.diagonal()[2:] += strength
+    return basis @ torch.linalg.solve_ex(system, weighted @ means).result
 
 
 def filled_in(means: Tensor, held: Tensor) -> Tensor:

@@ -62,7 +62,7 @@ class OrdinalPrior(LogitAdjustment):
     preset `method/ordinalprior` also sets the head `CrossEntropy`, and predicts the median grade.
 
     Source: this project's own method. It builds on logit adjustment (Menon et al., 2021) and on
-    heads made from feature statistics (Luo et al., 2021; Fanì et al., 2024).
+    heads made from feature statistics (Luo et al., 2021; Fanì et al., 2024; Guan et al., 2025).
 
     Beyond the model, each client sends its count of each grade. For each refit, the round's clients
     receive the model once more. Each returns its sum of features for each grade, and a d×d sum of
@@ -84,6 +84,10 @@ class OrdinalPrior(LogitAdjustment):
             fitted weights are too large to train under.
         shrinkage: Steadies the fit. This share of the features' mean variance is added to the
             diagonal of Σ.
+        smoothing: Draws each grade's mean towards the line through its neighbours', the more the
+            fewer images it has. With `n_c` images of grade c in the cohort, the head uses the means
+            m that minimise `Σ n_c·‖m_c − μ_c‖² + smoothing·Σ ‖m_(c−1) − 2·m_c + m_(c+1)‖²`. So it
+            counts in images: a grade with far more than this many keeps its own mean.
 
     Examples:
         Here each grade lies at two of the five clients. After one round, the mean error in grades
@@ -114,6 +118,7 @@ class OrdinalPrior(LogitAdjustment):
         refit: bool = True,
         feedback: bool | None = None,
         shrinkage: float = 0.05,
+        smoothing: float = 0.0,
     ) -> None:
         require(
             target in ("balanced", "population"),
@@ -122,11 +127,14 @@ class OrdinalPrior(LogitAdjustment):
         super().__init__(tau)
         require_share(resampling=resampling)
         require_positive(shrinkage=shrinkage)
+        require(0 <= smoothing < math.inf, f"smoothing must be 0 or more images, not {smoothing}")
+        require(refit or not smoothing, "smoothing applies to the refit, and refit is false")
         self.target = target
         self.resampling = resampling
         self.refit = refit
         self.feedback = feedback
         self.shrinkage = shrinkage
+        self.smoothing = smoothing
 
     def setup(self, setup: Setup) -> None:
         super().setup(setup)
@@ -141,6 +149,11 @@ class OrdinalPrior(LogitAdjustment):
         self._declare()
         if self.refit:
             self._require_refittable(setup)
+        require(
+            setup.ordered or not self.smoothing,
+            "OrdinalPrior's smoothing needs the order of the classes: list them from lowest to "
+            "highest in data.source.classes, or set smoothing=0",
+        )
         population = np.sum([data.train.class_counts for data in setup.clients.values()], axis=0)
         target = population if self.target == "population" else np.sign(population)
         self._draw_weights = (target / population.clip(min=1)) ** self.resampling
@@ -196,7 +209,7 @@ class OrdinalPrior(LogitAdjustment):
                 total.add(own)
         round.count_bytes(up=len(cohort) * total.nbytes, down=len(cohort) * round.model_bytes)
         round.log("ordinalprior/grades_seen", (total.counts > 0).sum())
-        head = fit_discriminant(total, self._prior, self.shrinkage, self._ordered)
+        head = fit_discriminant(total, self._prior, self.shrinkage, self._ordered, self.smoothing)
         if head is None:
             return None
         fitted = {"head.linear.weight": head[0].float(), "head.linear.bias": head[1].float()}

@@ -1,3 +1,4 @@
+import shutil
 from functools import partial
 
 import numpy as np
@@ -26,6 +27,7 @@ from fl_lightning.callbacks.ordinal_prior.discriminant import (
     FeatureSums,
     filled_in,
     fit_discriminant,
+    smoothed,
 )
 from fl_lightning.callbacks.ordinal_prior.method import systematic_draw
 from fl_lightning.data import IID, ImageFolder, Phantom
@@ -120,6 +122,33 @@ def test_absent_grades_continue_the_line_through_their_neighbours(means, expecte
     assert filled_in(given, held).flatten().tolist() == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(
+    ("counts", "strength", "expected"),
+    [
+        # The bend of −6 shrinks by 1 + 1·(1/1 + 4/4 + 1/1), and the moves go by 1 / count.
+        ([1, 4, 1], 1, [1.5, 2.25, 1.5]),
+        ([1, 4, 1], 1e-12, [0, 3, 0]),
+        ([1, 4, 1], 1e300, [2, 2, 2]),
+        ([1, 4, 0], 5, [0, 3, 6]),
+        ([1, 4], 5, [0, 3]),
+    ],
+)
+def test_smoothing_moves_a_mean_the_more_the_fewer_images_it_has(counts, strength, expected):
+    means = torch.tensor([[0.0], [3], [0]], dtype=torch.float64)[: len(counts)]
+    found = smoothed(means, torch.tensor(counts).double(), strength)
+    assert found.flatten().tolist() == pytest.approx(expected, abs=1e-9)
+
+
+def test_strong_smoothing_puts_the_heads_rows_on_a_line():
+    def bend(smoothing):
+        model, _ = flat_run(OrdinalPrior(smoothing=smoothing), [[0, 0, 1, 1, 2]] * 4)
+        shutil.rmtree("run")
+        weight = model.head.linear.weight.detach()
+        return weight.diff(n=2, dim=0).norm() / weight.norm()
+
+    assert bend(1e9) < 1e-5 < 0.01 < bend(0)
+
+
 @pytest.mark.parametrize(("ordered", "predicted"), [(True, [0, 1, 2, 2]), (False, [0, 0, 2, 2])])
 def test_a_grade_that_the_cohort_lacks_is_predicted_and_one_that_nobody_has_is_not(
     ordered, predicted
@@ -196,10 +225,18 @@ def test_what_cannot_be_refitted_is_refused(partner, settings, reason):
         fit(callbacks=[OrdinalPrior(), *partner], **settings)
 
 
-def test_only_the_median_needs_the_classes_order():
+def test_only_the_median_and_smoothing_need_the_classes_order():
     source = ImageFolder(write_folders("pets", ["cat", "dog", "eel"]))
     data = tiny_data(source=source, partition=IID(2))
     run = partial(fit, data=data, callbacks=[OrdinalPrior()], monitor="val/accuracy", rounds=1)
     with pytest.raises(InputError, match=r"model\.prediction=mode"):
         run(model=Client(head=CrossEntropy(), prediction="median"))
     assert run(model=Client(head=CrossEntropy()))["prediction"] == "mode"
+    with pytest.raises(InputError, match="smoothing needs the order"):
+        run("smoothed", Client(head=CrossEntropy()), callbacks=[OrdinalPrior(smoothing=1)])
+
+
+@pytest.mark.parametrize("settings", [{"smoothing": -1}, {"smoothing": 1, "refit": False}])
+def test_smoothing_that_can_have_no_effect_is_refused(settings):
+    with pytest.raises(InputError, match="smoothing"):
+        OrdinalPrior(**settings)
