@@ -97,7 +97,7 @@ nav:
       - Overview: results/index.md
       - results/published.md
       - results/finetune.md
-      - results/cpu-studies.md
+      - results/knees.md
       - results/ordinalprior.md
       - results/mechanisms.md
       - results/agreement.md
