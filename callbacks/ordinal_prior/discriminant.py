@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fl_lightning.hooks import (
-    Local,
-)
+from fl_lightning.hooks import Local
 
 FLOOR = 1e-8
 
@@ -50,11 +49,12 @@ class FeatureSums:
 
 
 @torch.no_grad()
-def sum_features(local: Local) -> FeatureSums:
-    """Over the client's training images, without augmentation."""
-    module = local.module
-    total = FeatureSums.zeros(local.train.num_classes, module.num_features, module.pixel_std.device)
-    for images, labels in local.train.batches():
+def sum_features(local: Local, min_images: int) -> FeatureSums:
+    """Over the client's training images, of the classes of which it has at least `min_images`."""
+    module, train = local.module, local.train
+    shared = train.subset(np.flatnonzero(train.class_counts[train.labels] >= min_images))
+    total = FeatureSums.zeros(train.num_classes, module.num_features, module.pixel_std.device)
+    for images, labels in shared.batches():
         with local.autocast():
             features = module.features(images)
         total.add_images(features, labels)

@@ -1,4 +1,5 @@
 import math
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -7,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fl_lightning.callbacks import LogitAdjustment
-from fl_lightning.errors import require, require_positive, require_share
+from fl_lightning.errors import require, require_at_least, require_positive, require_share
 from fl_lightning.hooks import (
     Assumption,
     Batch,
@@ -66,8 +67,8 @@ class OrdinalPrior(LogitAdjustment):
 
     Beyond the model, each client sends its count of each grade. For each refit, the round's clients
     receive the model once more. Each returns its sum of features for each grade, and a d×d sum of
-    products of its d features. There is no privacy guarantee: if a client has one image of a grade,
-    that sum is the image's features.
+    products of its d features. It leaves out its only image of a grade, whose features would be
+    that sum, and `ordinalprior/images_withheld` counts these. This is no guarantee of privacy.
 
     Args:
         target: The prior t. `balanced` counts all grades equally, as the metric `AMAE` does.
@@ -88,6 +89,9 @@ class OrdinalPrior(LogitAdjustment):
             fewer images it has. With `n_c` images of grade c in the cohort, the head uses the means
             m that minimise `Σ n_c·‖m_c − μ_c‖² + smoothing·Σ ‖m_(c−1) − 2·m_c + m_(c+1)‖²`. So it
             counts in images: a grade with far more than this many keeps its own mean.
+        min_images: A client's sums leave out each grade of which it has fewer images than this. It
+            still trains on them. By default 2, and 1 in runs of revision 1. At 1 it sends all, and
+            the head does not depend on which client holds an image.
 
     Examples:
         Here each grade lies at two of the five clients. After one round, the mean error in grades
@@ -119,6 +123,7 @@ class OrdinalPrior(LogitAdjustment):
         feedback: bool | None = None,
         shrinkage: float = 0.05,
         smoothing: float = 0.0,
+        min_images: int | None = None,
     ) -> None:
         require(
             target in ("balanced", "population"),
@@ -129,12 +134,15 @@ class OrdinalPrior(LogitAdjustment):
         require_positive(shrinkage=shrinkage)
         require(0 <= smoothing < math.inf, f"smoothing must be 0 or more images, not {smoothing}")
         require(refit or not smoothing, "smoothing applies to the refit, and refit is false")
+        require_at_least(1, min_images=min_images)
+        require(refit or min_images is None, "min_images applies to the refit, and refit is false")
         self.target = target
         self.resampling = resampling
         self.refit = refit
         self.feedback = feedback
         self.shrinkage = shrinkage
         self.smoothing = smoothing
+        self.min_images = min_images
 
     def setup(self, setup: Setup) -> None:
         super().setup(setup)
@@ -146,9 +154,11 @@ class OrdinalPrior(LogitAdjustment):
         self._feeds_back = bool(self._momenta) if self.feedback is None else self.feedback
         # Without feedback: the head that clients train, less the global one.
         self._offsets: Tensors = {}
+        self._min_images = self.min_images or (1 if setup.revision == 1 else 2)
         self._declare()
         if self.refit:
             self._require_refittable(setup)
+            self._note_withheld_grades(setup)
         require(
             setup.ordered or not self.smoothing,
             "OrdinalPrior's smoothing needs the order of the classes: list them from lowest to "
@@ -202,13 +212,16 @@ class OrdinalPrior(LogitAdjustment):
         if not self.refit:
             return None
         total = FeatureSums.zeros(len(self._prior), self._width, self._prior.device)
-        cohort = list(round.weights)
+        cohort, send = list(round.weights), partial(sum_features, min_images=self._min_images)
         for start in range(0, len(cohort), CLIENTS_AT_A_TIME):
             some = cohort[start : start + CLIENTS_AT_A_TIME]
-            for own in round.map_clients(sum_features, some).values():
+            for own in round.map_clients(send, some).values():
                 total.add(own)
         round.count_bytes(up=len(cohort) * total.nbytes, down=len(cohort) * round.model_bytes)
         round.log("ordinalprior/grades_seen", (total.counts > 0).sum())
+        if self._min_images > 1:
+            images = sum(len(round.clients[client].train) for client in cohort)
+            round.log("ordinalprior/images_withheld", images - total.counts.sum())
         head = fit_discriminant(total, self._prior, self.shrinkage, self._ordered, self.smoothing)
         if head is None:
             return None
@@ -259,6 +272,16 @@ class OrdinalPrior(LogitAdjustment):
             f"OrdinalPrior fits the head from a square matrix over at most {MOST_FEATURES:,} "
             f"features, and the backbone gives {width:,}: pool them, or set refit=false",
         )
+
+    def _note_withheld_grades(self, setup: Setup) -> None:
+        most = np.max([data.train.class_counts for data in setup.clients.values()], axis=0)
+        withheld = np.flatnonzero((most > 0) & (most < self._min_images)).tolist()
+        if withheld:
+            setup.note(
+                f"No client has {self._min_images} images of the classes at positions {withheld}, "
+                f"so OrdinalPrior's refit gets none{'' if setup.ordered else ' and rules them out'}"
+                ". With min_images=1, clients send even a single image's features"
+            )
 
 
 def systematic_draw(chances: NDArray, rng: np.random.Generator) -> NDArray:

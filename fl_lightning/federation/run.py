@@ -271,6 +271,7 @@ class Run:
             local_steps=self.recipe.local_steps,
             accumulate_grad_batches=self.recipe.accumulate_grad_batches,
             precision=workers.precision,
+            revision=self.experiment.revision,
             _digest=lambda: workers.on_main(
                 lambda: self.experiment.digest(weights_sha256(self.model.state_dict()))
             ),

@@ -12,6 +12,7 @@ from lightning.pytorch import LightningModule
 from numpy.typing import NDArray
 from torch import nn
 
+from fl_lightning._base.formats import REVISION
 from fl_lightning._base.seeding import generator, reseed
 from fl_lightning.client import Client
 from fl_lightning.data.samples import ClientData, Samples, relabel
@@ -110,6 +111,8 @@ class Setup:
         accumulate_grad_batches: The same.
         precision: The one in use, such as `32-true`.
         privacy: What `declare_privacy` has declared so far.
+        revision: The one under which the run began, as in its `run.json`. A shipped method that has
+            been corrected reads it, so that an older run goes on as it began.
 
     Examples:
         >>> from fl_lightning import Client, FederatedData, FederatedTrainer
@@ -145,6 +148,7 @@ class Setup:
     accumulate_grad_batches: int = 1
     precision: str = "32-true"
     privacy: dict[str, Any] | None = None
+    revision: int = REVISION
     _digest: Callable[[], str] = field(default=str, repr=False)
 
     def digest(self) -> str:

@@ -30,9 +30,10 @@ from fl_lightning.callbacks.ordinal_prior.discriminant import (
     smoothed,
 )
 from fl_lightning.callbacks.ordinal_prior.method import systematic_draw
-from fl_lightning.data import IID, ImageFolder, Phantom
+from fl_lightning.data import IID, Dirichlet, ImageFolder, Phantom
 from fl_lightning.hooks import Callback
 from fl_lightning.models import ConvNet, CrossEntropy, OrdinalEncoding
+from fl_lightning.tracking.locating import Request
 
 pytestmark = pytest.mark.usefixtures("without_figures")
 
@@ -74,7 +75,7 @@ def flat_run(method, labels, **settings):
 def test_the_head_is_the_discriminant_of_the_pooled_data(target):
     """Over more clients than are asked at a time."""
     labels = [[0, 0, 1]] * 30 + [[1, 2, 2]] * 6
-    model, seen = flat_run(OrdinalPrior(target, shrinkage=1e-9), labels)
+    model, seen = flat_run(OrdinalPrior(target, shrinkage=1e-9, min_images=1), labels)
     pixels = seen.images.flatten(1).double()
     oracle = LinearDiscriminantAnalysis("lsqr").fit(pixels, seen.labels)
     if target == "balanced":
@@ -84,6 +85,54 @@ def test_the_head_is_the_discriminant_of_the_pooled_data(target):
     model_bytes, sums_bytes = 4 * 15, 8 * (3 + 12 + 16)
     assert rows()[0]["bytes_up"] == 36 * (model_bytes + sums_bytes)
     assert rows()[0]["bytes_down"] == 36 * 2 * model_bytes
+
+
+@pytest.mark.parametrize(
+    ("min_images", "revision", "sent"),
+    [
+        (None, 2, [[3, 2, 0], [0, 0, 0]]),
+        (3, 2, [[3, 0, 0], [0, 0, 0]]),
+        (1, 2, [[3, 2, 1], [0, 0, 1]]),
+        (None, 1, [[3, 2, 1], [0, 0, 1]]),
+        (2, 1, [[3, 2, 0], [0, 0, 0]]),
+    ],
+)
+def test_a_client_sends_nothing_of_a_grade_of_which_it_has_too_few_images(
+    monkeypatch, min_images, revision, sent
+):
+    monkeypatch.setattr("fl_lightning.trainer.Request", partial(Request, revision=revision))
+    received = []
+    monkeypatch.setattr(FeatureSums, "add", lambda _, own: received.append(own))
+    _, seen = flat_run(OrdinalPrior(min_images=min_images), [[0, 0, 0, 1, 1, 2], [2]])
+    assert [own.counts.tolist() for own in received] == sent
+    pixels = seen.images.flatten(1).double()
+    for own, rows_of_client in zip(received, (slice(6), slice(6, 7)), strict=True):
+        shared = pixels[rows_of_client][own.counts[seen.labels[rows_of_client]] > 0]
+        assert own.sums.sum(0).numpy() == pytest.approx(shared.sum(0).numpy())
+        assert own.products.numpy() == pytest.approx((shared.T @ shared).numpy())
+    assert any("min_images=1" in note for note in results()["notes"]) == (sent[0][2] == 0)
+
+
+def test_withheld_images_are_counted_and_their_grade_is_placed_by_the_others():
+    model, data = Client(nn.Identity(), CrossEntropy()), sites([[0, 0, 1], [1, 2, 2]])
+    fit(model=model, data=data, callbacks=[OrdinalPrior()], rounds=1)
+    assert rows()[0]["ordinalprior/images_withheld"] == 2
+    assert rows()[0]["ordinalprior/grades_seen"] == 2
+    low, middle, high = model.head.linear.weight.detach()
+    assert (high - low).norm() > 0.1
+    assert middle.numpy() == pytest.approx(((low + high) / 2).numpy(), abs=1e-4)
+
+
+def test_on_a_frozen_backbone_one_round_gives_one_head_however_the_images_are_dealt():
+    def head(name, partition, rounds=1):
+        model = tiny_model(head=CrossEntropy(), freeze=["backbone."])
+        data = tiny_data(partition=partition, val_fraction=0.0)
+        fit(name, model, data, callbacks=[OrdinalPrior(min_images=1)], rounds=rounds)
+        return torch.cat([one.detach().flatten() for one in model.head.parameters()]).numpy()
+
+    pooled = head("pooled", IID(1))
+    assert head("skewed", Dirichlet(0.3, num_clients=6)) == pytest.approx(pooled, rel=1e-4)
+    assert head("longer", IID(3), rounds=2) == pytest.approx(pooled, rel=1e-4)
 
 
 def test_rare_grades_are_drawn_more_often_and_the_rest_is_adjusted():
@@ -141,7 +190,7 @@ def test_smoothing_moves_a_mean_the_more_the_fewer_images_it_has(counts, strengt
 
 def test_strong_smoothing_puts_the_heads_rows_on_a_line():
     def bend(smoothing):
-        model, _ = flat_run(OrdinalPrior(smoothing=smoothing), [[0, 0, 1, 1, 2]] * 4)
+        model, _ = flat_run(OrdinalPrior(smoothing=smoothing), [[0, 0, 1, 1, 2, 2]] * 4)
         shutil.rmtree("run")
         weight = model.head.linear.weight.detach()
         return weight.diff(n=2, dim=0).norm() / weight.norm()
@@ -236,7 +285,8 @@ def test_only_the_median_and_smoothing_need_the_classes_order():
         run("smoothed", Client(head=CrossEntropy()), callbacks=[OrdinalPrior(smoothing=1)])
 
 
-@pytest.mark.parametrize("settings", [{"smoothing": -1}, {"smoothing": 1, "refit": False}])
-def test_smoothing_that_can_have_no_effect_is_refused(settings):
-    with pytest.raises(InputError, match="smoothing"):
-        OrdinalPrior(**settings)
+@pytest.mark.parametrize("name", ["smoothing", "min_images"])
+@pytest.mark.parametrize(("value", "refit"), [(-1, True), (1, False)])
+def test_a_setting_of_the_refit_that_can_have_no_effect_is_refused(name, value, refit):
+    with pytest.raises(InputError, match=name):
+        OrdinalPrior(refit=refit, **{name: value})
