@@ -116,7 +116,7 @@ class FederatedCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         options = with_configs_read(with_values_masked(self._options))
-        self._note_order(options)
+        self._note_order(list(undone_by_presets(options)))
         folders = [option.run_folder for option in options if isinstance(option, ConfigText)]
         self._repeats = next(filter(None, reversed(folders)), None)
         given, addressed = _split_addressed(options)
@@ -210,8 +210,8 @@ class FederatedCLI(LightningCLI):
                 self._on_absent_callback(name, setting, list(paths))
         return options
 
-    def _note_order(self, options: list[str]) -> None:
-        for note in undone_by_presets(options):
+    def _note_order(self, notes: list[str]) -> None:
+        for note in notes:
             warnings.warn(note, stacklevel=1)
 
     def _on_absent_callback(self, name: str, setting: str, present: list[str]) -> None:
@@ -256,8 +256,9 @@ class ParsedFit(FederatedCLI):
     def _on_absent_callback(self, name: str, setting: str, present: list[str]) -> None:
         pass
 
-    def _note_order(self, options: list[str]) -> None:
+    def _note_order(self, notes: list[str]) -> None:
         """A study says each note once, for all its runs."""
+        self.order_notes = notes
 
     def _run_subcommand(self, subcommand: str) -> None:
         pass

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from fl_lightning.errors import listing
-from fl_lightning.experiment.masks import unmasked, with_values_masked
+from fl_lightning.experiment.masks import unmasked
 from fl_lightning.experiment.plain_yaml import load_yaml
 from fl_lightning.experiment.presets import ConfigText
 from fl_lightning.experiment.scalars import Bare
@@ -21,10 +21,10 @@ class Given(NamedTuple):
 
 
 def undone_by_presets(options: list[str]) -> Iterator[str]:
-    """A note for each preset and what it undoes. `options` are `fit`'s, with the configs read."""
+    """A note for each preset and what it undoes. `options` are masked, with the configs read."""
     undone: dict[str, list[tuple[Given, Given]]] = {}
     standing: dict[str, list[Given]] = {}
-    for option in with_values_masked(options):
+    for option in options:
         for name, given in _settings(option):
             key = name.removesuffix("+")
             if name.endswith("+"):

@@ -20,7 +20,6 @@ from fl_lightning.experiment.describing import describe_run
 from fl_lightning.experiment.helper_files import helper_files
 from fl_lightning.experiment.identity import settings_hash
 from fl_lightning.experiment.metric_config import beyond_config
-from fl_lightning.experiment.preset_order import undone_by_presets
 from fl_lightning.experiment.settings import Config, callback_names
 from fl_lightning.experiment.user_code import user_classes
 from fl_lightning.federation.selection import require_known
@@ -37,7 +36,7 @@ ID_LENGTH = 12
 def resolve(cells: list[Cell], study: str, folder: Path) -> list[PlannedRun]:
     # A run keeps its folder when its labels are renamed.
     names = {path.name[-ID_LENGTH:]: path.name for path in folder.glob("*-" + "?" * ID_LENGTH)}
-    runs = []
+    runs, notes = [], []
     for cell in with_progress(cells, len(cells), f"Checking {len(cells)} configurations"):
         try:
             parsed = ParsedFit(cell.options)
@@ -45,6 +44,7 @@ def resolve(cells: list[Cell], study: str, folder: Path) -> list[PlannedRun]:
             _require_scorable(*parsed.parts[:2])
         except InputError as error:
             raise InputError(f"{shown(cell.labels) or study}: {error}") from error
+        notes += parsed.order_notes
         trainer, model, data = parsed.parts
         classes = user_classes(model, data, trainer.callbacks)
         files = {class_path(cls): file for cls in classes if (file := inspect.getsourcefile(cls))}
@@ -56,7 +56,7 @@ def resolve(cells: list[Cell], study: str, folder: Path) -> list[PlannedRun]:
             name = names.setdefault(run_id, f"{_slug(public, seed)}-{run_id}")
             own = _labelled(config, study, public, seed)
             runs.append(PlannedRun(run_id, name, cell.labels, own, cell.slurm, files))
-    for note in dict.fromkeys(note for cell in cells for note in undone_by_presets(cell.options)):
+    for note in dict.fromkeys(notes):
         say(note)
     _require_addressed_callbacks(cells, runs)
     _require_one_kind_of_kernels(runs)

@@ -4,6 +4,8 @@ import pytest
 from studies import write_study
 from support import cli
 
+from fl_lightning.cli.commands import ParsedFit
+from fl_lightning.experiment.masks import with_values_masked
 from fl_lightning.experiment.preset_order import undone_by_presets
 from fl_lightning.experiment.presets import presets, studies, with_configs_read
 from fl_lightning.study.file import read_study
@@ -12,7 +14,7 @@ from fl_lightning.study.planning import plan_study
 
 
 def notes(*options):
-    return list(undone_by_presets(with_configs_read(list(options))))
+    return list(undone_by_presets(with_configs_read(with_values_masked(list(options)))))
 
 
 @pytest.mark.parametrize(
@@ -50,13 +52,19 @@ def test_a_value_that_stays_as_it_was_is_not_undone():
 def test_every_preset_has_its_place_and_no_shipped_study_gives_one_too_late():
     assert [note for name in presets() for note in notes("--config", name)] == []
     cells = [cell for path in studies().values() for cell in expand(read_study(path))]
-    assert {note for cell in cells for note in undone_by_presets(cell.options)} == set()
+    assert {note for cell in cells for note in notes(*cell.options)} == set()
 
 
 def test_fit_warns_without_spoiling_the_printed_config(capsys):
     with pytest.warns(UserWarning, match="comes after method/fedprox"), pytest.raises(SystemExit):
         cli("fit", "--config=method/fedprox", "--config=recipe/imbalance", "--print_config")
     assert "comes after" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("rounds", "count"), [(500, 0), (2, 1)])
+def test_the_command_line_compares_the_values_that_were_typed(rounds, count):
+    parsed = ParsedFit([f"--trainer.rounds={rounds}", "--config=recipe/imbalance"])
+    assert len(parsed.order_notes) == count
 
 
 def test_a_sweep_says_it_once(capsys):
