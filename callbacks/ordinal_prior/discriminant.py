@@ -91,9 +91,8 @@ def fit_discriminant(
 def smoothed(means: Tensor, counts: Tensor, strength: float) -> Tensor:
     """Minimise the rows' squared moves times `counts`, plus `strength` × their squared bends."""
     line = torch.stack([torch.ones_like(counts), torch.arange(len(counts)).to(counts)], 1)
-    bends = torch.eye(len(means)).to(means).diff(n=2, dim=0)
     # As a line plus bends. With the rows as unknowns, a large strength would drown the counts.
-    basis = torch.cat([line, torch.linalg.pinv(bends)], 1)
+    basis = torch.cat([line, torch.linalg.pinv(_bends(means))], 1)
     weighted = basis.T * counts
     system = weighted @ basis
     system.diagonal()[2:] += strength
@@ -102,8 +101,13 @@ def smoothed(means: Tensor, counts: Tensor, strength: float) -> Tensor:
 
 def filled_in(means: Tensor, held: Tensor) -> Tensor:
     """Interpolate the rows that are not `held`, by minimising the squared second differences."""
-    bends = torch.eye(len(means)).to(means).diff(n=2, dim=0)
+    bends = _bends(means)
     free, fixed = bends[:, ~held], bends[:, held]
     filled = means.clone()
     filled[~held] = torch.linalg.solve(free.T @ free, -free.T @ fixed) @ means[held]
     return filled
+
+
+def _bends(means: Tensor) -> Tensor:
+    """The matrix that gives the second differences of these rows."""
+    return torch.eye(len(means)).to(means).diff(n=2, dim=0)
