@@ -17,7 +17,6 @@ from fl_lightning._base.resampling import estimates
 from fl_lightning._base.scores import SCORES, confusion_matrix, per_class_recall
 from fl_lightning.evaluation.scoring import worst_site
 from fl_lightning.experiment.describing import describe_run
-from fl_lightning.report import command as report_command
 from fl_lightning.study import sweep as sweep_command
 from fl_lightning.study.plan import Plan, PlannedRun
 from fl_lightning.study.status import statuses
@@ -38,7 +37,9 @@ def sweep(*arguments, study="s.yaml"):
 
 
 def report(*arguments, study=FOLDER):
-    report_command.main([str(study), *map(str, arguments)])
+    from fl_lightning.report import command  # It needs packages that a GPU node may lack.
+
+    command.main([str(study), *map(str, arguments)])
 
 
 def plan(folder=FOLDER):

@@ -27,9 +27,6 @@ from fl_lightning import Client, FederatedData, FederatedTrainer, InputError
 from fl_lightning.callbacks import FedBN
 from fl_lightning.data import Natural, ScannerShift
 from fl_lightning.hooks import Callback
-from fl_lightning.report.images import told_apart
-from fl_lightning.report.predictions import read_predictions
-from fl_lightning.report.records import read_records
 from fl_lightning.tracking.results import summary_of
 
 pytestmark = pytest.mark.usefixtures("without_figures")
@@ -145,6 +142,9 @@ class Logging(Plain):
 
 
 def test_equal_models_at_their_own_sites_have_the_scores_of_a_global_one():
+    from fl_lightning.report.images import told_apart  # A GPU node may lack what reports need.
+    from fl_lightning.report.records import read_records
+
     def run(folder, *methods):
         return fit(folder, data=shifted(), callbacks=[*methods], rounds=1)
 
@@ -159,6 +159,9 @@ def test_equal_models_at_their_own_sites_have_the_scores_of_a_global_one():
 
 
 def assert_report_reproduces(found, models):
+    from fl_lightning.report.predictions import read_predictions
+    from fl_lightning.report.records import read_records
+
     predicted = read_predictions(read_records([Path("run")]).runs[0])
     assert len(predicted.models) == models
     for site, scores in {"": found["test"], **found.get("test_by_site", {})}.items():

@@ -66,6 +66,15 @@ def test_a_rehearsal_of_the_round_at_full_size():
     assert {"fl-lightning", "loop"} <= {row["contender"] for row in rows if row["round_seconds"]}
 
 
+@pytest.mark.slow
+def test_the_gpu_tests_need_no_package_that_a_node_may_lack():
+    lacking = ["orjson", "tenacity", "openpyxl", "pydicom", "wandb", "monai", "kornia", "timm"]
+    program = f"import sys, pytest; sys.modules |= dict.fromkeys({lacking}); exit(pytest.main())"
+    options = ["-m", "gpu", "--collect-only", "-q", "-p", "no:cacheprovider"]
+    done = finish(sys.executable, "-c", program, ROOT / "tests", *options)
+    assert done.returncode == 0, done.stdout[-3000:]
+
+
 @pytest.mark.parametrize(
     ("option", "cause"),
     [
