@@ -58,7 +58,7 @@ class HeadRefit(Callback):
 
     # It fits the model that all other methods have finished.
     run_order = 125
-    assumes = (Assumption.GLOBAL_MODEL,)
+    assumes = (Assumption.GLOBAL_MODEL, Assumption.AVERAGED_HEAD)
     violates = dict.fromkeys(
         (Assumption.ONLY_UPDATES, Assumption.ONLY_GRADIENTS), "sends sums of the images' features"
     )

@@ -48,7 +48,7 @@ class OrdinalPrior(LogitAdjustment):
 
     **Refit.** After averaging, each of the round's clients runs the new backbone over its training
     images, and sends sums of their features f. From the totals, the server gets each grade's mean
-    features `μ_c` and the covariance Σ within grades. It replaces the head by the linear
+    features `μ_c` and the covariance Σ within grades. The model then predicts with the linear
     discriminant, which up to a term common to all grades is
 
         z_c = μ_cᵀ·Σ⁻¹·f − ½·μ_cᵀ·Σ⁻¹·μ_c + log t_c
@@ -80,9 +80,9 @@ class OrdinalPrior(LogitAdjustment):
         refit: Whether the server fits the head. Without it, and with `tau` and `resampling` at 0,
             the method is FedAvg.
         feedback: Whether clients train on from the fitted head. If not, they continue from the
-            average of their own heads, and the fitted one only predicts. By default true if the
-            backbone has batch normalisation: without that, features can vary so little that the
-            fitted weights are too large to train under.
+            average of their own heads, and the fitted one only predicts. By default false, since
+            the fitted weights can be so large that training diverges under them. In runs of
+            revision 1, the default is true if the backbone has batch normalisation.
         shrinkage: Steadies the fit. This share of the features' mean variance is added to the
             diagonal of Σ.
         smoothing: Draws each grade's mean towards the line through its neighbours', the more the
@@ -151,10 +151,14 @@ class OrdinalPrior(LogitAdjustment):
             for layer in setup.module.modules()
             if self.refit and isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.momentum
         }
-        self._feeds_back = bool(self._momenta) if self.feedback is None else self.feedback
-        # Without feedback: the head that clients train, less the global one.
+        is_first_revision = setup.revision == 1
+        by_default = is_first_revision and bool(self._momenta)
+        self._feeds_back = by_default if self.feedback is None else self.feedback
+        # In revision 1 the fitted head is always the global one. Without feedback, clients add
+        # these offsets to it to get the averaged head back.
+        self._has_offsets = is_first_revision and not self._feeds_back
         self._offsets: Tensors = {}
-        self._min_images = self.min_images or (1 if setup.revision == 1 else 2)
+        self._min_images = self.min_images or (1 if is_first_revision else 2)
         self._declare()
         if self.refit:
             self._require_refittable(setup)
@@ -191,8 +195,8 @@ class OrdinalPrior(LogitAdjustment):
     def on_batch(self, local: Local, images: Tensor, labels: Tensor) -> Batch:
         """Running statistics start afresh, as the plain mean of the round's first batches.
 
-        The head is fitted under them and trained under the batches' own. If they lagged behind,
-        as they do at clients of a few steps, the next round would start from a useless head.
+        The head is fitted to features under them. At clients of a few steps they would lag behind
+        the batches' own, under which the backbone was trained.
         """
         self._steps += 1
         for layer, momentum in self._momenta.items():
@@ -226,11 +230,14 @@ class OrdinalPrior(LogitAdjustment):
         if head is None:
             return None
         fitted = {"head.linear.weight": head[0].float(), "head.linear.bias": head[1].float()}
-        if not self._feeds_back:
+        if self._has_offsets:
             self._offsets = {
                 name: round.global_weights[name] + self._offsets.get(name, 0) - value
                 for name, value in fitted.items()
             }
+        elif not self._feeds_back:
+            round.score_with(fitted)
+            return None
         return fitted
 
     def state_dict(self) -> dict[str, Any]:
@@ -245,7 +252,7 @@ class OrdinalPrior(LogitAdjustment):
         if self.refit:
             assumes |= {Assumption.GLOBAL_MODEL, Assumption.GLOBAL_HEAD}
             violates[Assumption.AVERAGED_HEAD] = "fits it anew in each round"
-        if self.refit and not self._feeds_back:
+        if self.refit and self._has_offsets:
             violates[Assumption.TRAINABLE_HEAD] = "has them do so only with feedback=true"
         self.assumes, self.violates = assumes, violates
 

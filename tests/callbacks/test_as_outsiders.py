@@ -48,7 +48,7 @@ REFUSED = {
     *(frozenset(["LocalOnly", other]) for other in [*SHARING, "OrdinalPrior"]),
     *(frozenset(["FedRep", other]) for other in ["CLIMB", "FedProx", "FedVLS", "OrdinalPrior"]),
     frozenset(["CLIMB", "TrimmedMean"]),
-    frozenset(["FedBABU", "OrdinalPrior"]),
+    *(frozenset(["OrdinalPrior", other]) for other in ["FedBABU", "HeadRefit"]),
 }
 
 

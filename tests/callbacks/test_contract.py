@@ -23,7 +23,6 @@ from fl_lightning.models import Binomial, CrossEntropy, OrdinalEncoding, SmallNe
 pytestmark = pytest.mark.usefixtures("without_figures")
 
 NOT_FOR_THRESHOLDS = {"FedVLS", "OrdinalPrior", "FedNTD", "HeadRefit"}
-BEST_CONSTANT_AMAE = 1.2
 UNIFORM = {"CLIMB", "TrimmedMean"}
 CASES = [*METHODS, "FedProx+CLIMB", "MOON+CLIMB", "MOON+CUCB", "FedALA+FedFed", "MOON+FedSAM"]
 # These are alike enough to be tried together.
@@ -168,11 +167,7 @@ def test_every_head_trains_with_awkward_clients(case, head):
     assert all(tensor.isfinite().all() for tensor in checkpoint()["state_dict"].values())
     assert all(math.isfinite(row[f"client/{k}/loss"]) for row in rows() for k in row["cohort"])
     assert {client for row in rows() for client in row["cohort"]} == set(range(5))
-    if case == "OrdinalPrior":
-        # Its head is fitted anew each round, not to these clients' batches of one-pixel maps.
-        assert min(row["val/amae"] for row in rows()) < BEST_CONSTANT_AMAE
-    else:
-        assert rows()[-1]["train/loss"] < rows()[0]["train/loss"]
+    assert rows()[-1]["train/loss"] < rows()[0]["train/loss"]
 
 
 @pytest.mark.slow

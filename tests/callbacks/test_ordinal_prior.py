@@ -22,7 +22,7 @@ from support import (
 from torch import nn
 
 from fl_lightning import Client, InputError
-from fl_lightning.callbacks import FedBABU, FedProx, FedRep, OrdinalPrior
+from fl_lightning.callbacks import FedBABU, FedProx, FedRep, HeadRefit, OrdinalPrior
 from fl_lightning.callbacks.ordinal_prior.discriminant import (
     FeatureSums,
     filled_in,
@@ -36,6 +36,10 @@ from fl_lightning.models import ConvNet, CrossEntropy, OrdinalEncoding
 from fl_lightning.tracking.locating import Request
 
 pytestmark = pytest.mark.usefixtures("without_figures")
+
+
+def begin_under(monkeypatch, revision):
+    monkeypatch.setattr("fl_lightning.trainer.Request", partial(Request, revision=revision))
 
 
 def summed(features, labels, num_classes):
@@ -100,7 +104,7 @@ def test_the_head_is_the_discriminant_of_the_pooled_data(target):
 def test_a_client_sends_nothing_of_a_grade_of_which_it_has_too_few_images(
     monkeypatch, min_images, revision, sent
 ):
-    monkeypatch.setattr("fl_lightning.trainer.Request", partial(Request, revision=revision))
+    begin_under(monkeypatch, revision)
     received = []
     monkeypatch.setattr(FeatureSums, "add", lambda _, own: received.append(own))
     _, seen = flat_run(OrdinalPrior(min_images=min_images), [[0, 0, 0, 1, 1, 2], [2]])
@@ -219,8 +223,10 @@ def test_with_nothing_to_tell_apart_the_head_stays_the_average(labels, levels):
     assert results("refit")["weights_sha256"] == results("plain")["weights_sha256"]
 
 
-def test_without_normalisation_the_fitted_head_predicts_and_the_averaged_one_trains():
+@pytest.mark.parametrize(("revision", "tolerance"), [(1, 1e-3), (2, 0)])
+def test_the_fitted_head_predicts_and_the_averaged_one_trains(monkeypatch, revision, tolerance):
     """Under the fitted one, this network diverges."""
+    begin_under(monkeypatch, revision)
 
     def run(name, rounds=3, devices=1, **settings):
         model = Client(ConvNet(), CrossEntropy(), partial(torch.optim.SGD, lr=0.1))
@@ -229,17 +235,41 @@ def test_without_normalisation_the_fitted_head_predicts_and_the_averaged_one_tra
         return [[row[key] for row in rows(name)] for key in ("train/loss", "val/loss")]
 
     (training, validation), (plain_training, plain_validation) = run("run"), run("b", refit=False)
-    assert training == pytest.approx(plain_training, abs=1e-3)
+    assert training == pytest.approx(plain_training, abs=tolerance)
     assert validation != pytest.approx(plain_validation, abs=1e-2)
     run("parts", rounds=2, devices=2)
     run("parts")
     assert_same_run("parts", "run")
 
 
+@pytest.mark.parametrize(("revision", "feeds_back"), [(1, True), (2, False)])
+def test_with_batch_normalisation_only_the_first_revision_feeds_back_unasked(
+    monkeypatch, revision, feeds_back
+):
+    begin_under(monkeypatch, revision)
+    found = {
+        one: fit(str(one), callbacks=[OrdinalPrior(feedback=one)], rounds=2)["weights_sha256"]
+        for one in (None, True, False)
+    }
+    assert found[None] == found[feeds_back] != found[not feeds_back]
+
+
+def test_fedprox_pulls_towards_the_averaged_head_unless_offsets_hide_it(monkeypatch):
+    def losses(name, **settings):
+        model = Client(nn.Identity(), CrossEntropy())
+        fit(name, model, callbacks=[OrdinalPrior(**settings), FedProx(1.0)], rounds=2)
+        return [row["train/loss"] for row in rows(name)]
+
+    assert losses("refitted") == losses("plain", refit=False)
+    begin_under(monkeypatch, 1)
+    with pytest.raises(InputError, match="only with feedback=true"):
+        losses("earlier")
+
+
 def test_running_statistics_keep_up_with_clients_of_one_step():
     """So the second round starts from a head that fits its batches too."""
     model, data = tiny_model(head=CrossEntropy()), tiny_data(partition=IID(2), batch_size=100)
-    fit(model=model, data=data, callbacks=[OrdinalPrior()], rounds=2)
+    fit(model=model, data=data, callbacks=[OrdinalPrior(feedback=True)], rounds=2)
     assert rows()[1]["train/loss"] < 2 * rows()[0]["train/loss"]
     assert model.backbone.layers[1].momentum == 0.1
 
@@ -264,7 +294,7 @@ def test_the_preset_learns_retinopathy(reference_data):
     ("partner", "settings", "reason"),
     [
         ([FedRep()], {}, "OrdinalPrior and FedRep cannot"),
-        ([FedProx()], {"model": Client(nn.Identity())}, "only with feedback=true"),
+        ([HeadRefit()], {}, "fits it anew"),
         ([FedBABU()], {}, "fits it anew"),
         ([], {"model": Client(nn.Identity()), "data": sites([[0, 1]], side=65)}, "gives 4,225"),
     ],

@@ -52,9 +52,7 @@ INTERACTING = [
 
 
 def made(pair):
-    # FedALA needs the feedback, and without it OrdinalPrior also changes the update.
-    settings = AT_ONCE | {"OrdinalPrior": {"feedback": "FedALA" in pair}}
-    return [getattr(callbacks, n)(**METHODS[n][0] | settings.get(n, {})) for n in pair.split("+")]
+    return [getattr(callbacks, n)(**METHODS[n][0] | AT_ONCE.get(n, {})) for n in pair.split("+")]
 
 
 @pytest.mark.parametrize("pair", INTERACTING)
