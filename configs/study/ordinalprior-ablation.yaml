@@ -5,6 +5,7 @@ axes:
   method:
     OrdinalPrior:
       config: method/ordinalprior
+      trainer.callbacks.OrdinalPrior.feedback: true
       model.prediction: auto
   variant:
     whole: {}

@@ -10,8 +10,12 @@ from typing import Any
 from fl_lightning.experiment.presets import studies
 
 FIRST_EDITION, EDITION = 1, 2
-# The edition from which shipped studies have each setting, wherever they name it.
-SINCE = {"trainer.callbacks.MOON.batch_statistics": 2}
+# The edition from which shipped studies turn on each switch, wherever they do.
+SINCE = {
+    "trainer.callbacks.MOON.batch_statistics": 2,
+    # It was the default in the revision of the first edition.
+    "trainer.callbacks.OrdinalPrior.feedback": 2,
+}
 
 
 def as_of(edition: int, content: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -20,7 +24,11 @@ def as_of(edition: int, content: dict[str, Any], path: Path) -> dict[str, Any]:
     def earlier(part: Any) -> Any:
         if not isinstance(part, dict):
             return part
-        return {key: earlier(one) for key, one in part.items() if SINCE.get(key, 0) <= edition}
+        return {
+            key: earlier(one)
+            for key, one in part.items()
+            if not (one == "true" and key in later_than(edition))
+        }
 
     is_shipped = path.resolve() in {one.resolve() for one in studies().values()}
     return earlier(content) if edition < EDITION and is_shipped else content

@@ -53,9 +53,10 @@ def plan_study(
         stored = Plan.load(folder)
     edition = stored.edition if stored else EDITION
     if edition < EDITION and (earlier := read_study(file, edition)) != study:
+        gained = [key for key in later_than(edition) if key in repr(study)]
         study = earlier
         say(
-            f"{folder} began before the shipped study set {listing(later_than(edition))}, so that "
+            f"{folder} began before the shipped study set {listing(gained)}, so that "
             "is not set for you here. To get the study as it is now, choose another --folder"
         )
     last = with_configs_read(overrides)

@@ -38,6 +38,16 @@ def test_the_papers_studies_have_moon_on_batch_statistics_from_the_second_editio
         assert {c.labels["method"] for c in cells if KEY in " ".join(c.options)} == methods
 
 
+def test_the_ablation_of_feedback_keeps_its_first_runs_and_its_meaning():
+    def feedback(edition):
+        cells = expand(read_study(find_study("study/ordinalprior-ablation"), edition))
+        said = {c.labels["variant"]: [o for o in c.options if "feedback" in o] for c in cells}
+        return [[o.split("=")[1] for o in said[one]][-1:] for one in ("whole", "no feedback")]
+
+    assert feedback(FIRST_EDITION) == [[], ["false"]]
+    assert feedback(EDITION) == [["true"], ["false"]]
+
+
 @pytest.mark.slow
 def test_a_finished_study_reruns_nothing_once_the_shipped_one_has_the_setting(monkeypatch, capsys):
     shipped = Path("configs/study/s.yaml")
@@ -56,7 +66,7 @@ def test_a_finished_study_reruns_nothing_once_the_shipped_one_has_the_setting(mo
     for _ in range(2):
         capsys.readouterr()
         sweep(study="study/s")
-        assert "choose another --folder" in capsys.readouterr().out
+        assert f"the shipped study set {KEY}, so that" in capsys.readouterr().out
         assert ([run.id for run in plan().runs], [*states().values()]) == ([before.id], ["done"])
     assert snapshot(next(FOLDER.glob("MOON*"))) == done
 
