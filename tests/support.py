@@ -26,6 +26,7 @@ from fl_lightning.data.cache import open_cache
 from fl_lightning.data.images import FileImages
 from fl_lightning.data.survey import ImageSettings
 from fl_lightning.models import Head, SmallNet
+from fl_lightning.tracking.locating import Request
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -62,6 +63,10 @@ def tiny_data(**settings):
 
 def tiny_model(**settings):
     return Client(**{"backbone": SmallNet(width=4, dropout=0.2)} | settings)
+
+
+def begin_under(monkeypatch, revision):
+    monkeypatch.setattr("fl_lightning.trainer.Request", partial(Request, revision=revision))
 
 
 def fit(run_dir="run", model=None, data=None, seed=0, **settings):

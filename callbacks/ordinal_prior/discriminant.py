@@ -9,6 +9,8 @@ from torch import Tensor
 
 from fl_lightning.hooks import Local
 
+from .order import filled_in, likeliest_strength, smoothed
+
 FLOOR = 1e-8
 
 
@@ -62,12 +64,13 @@ def sum_features(local: Local, min_images: int) -> FeatureSums:
 
 
 def fit_discriminant(
-    total: FeatureSums, prior: Tensor, shrinkage: float, ordered: bool, smoothing: float = 0
+    total: FeatureSums, prior: Tensor, shrinkage: float, ordered: bool, smoothing: float | None = 0
 ) -> tuple[Tensor, Tensor] | None:
     """The weight and bias under which the logits are the classes' log-posteriors, given `prior`.
 
     A class without images is placed between its neighbours if the classes are `ordered`, and else
-    ruled out. Returns None if there is nothing to tell apart: one class, or constant features.
+    ruled out. A `smoothing` of None is estimated. Returns None if there is nothing to tell apart:
+    one class, or constant features.
     """
     held, shares = total.counts > 0, total.counts / total.counts.sum()
     means = total.sums / total.counts.clamp(min=1)[:, None]
@@ -77,6 +80,8 @@ def fit_discriminant(
         return None
     covariance = second_moment - (means.T * shares) @ means
     covariance.diagonal().add_(shrinkage * variance)
+    if smoothing is None:
+        smoothing = likeliest_strength(means, total.counts, covariance)
     if ordered:
         means = smoothed(means, total.counts, smoothing) if smoothing else filled_in(means, held)
     known = (prior > 0) & (held | ordered)
@@ -86,28 +91,3 @@ def fit_discriminant(
     weight = torch.linalg.solve_ex(covariance, offsets.T).result.T
     bias = (prior * known).clamp(min=FLOOR).log() - (weight * (centre + offsets / 2)).sum(1)
     return weight, bias
-
-
-def smoothed(means: Tensor, counts: Tensor, strength: float) -> Tensor:
-    """Minimise the rows' squared moves times `counts`, plus `strength` × their squared bends."""
-    line = torch.stack([torch.ones_like(counts), torch.arange(len(counts)).to(counts)], 1)
-    # As a line plus bends. With the rows as unknowns, a large strength would drown the counts.
-    basis = torch.cat([line, torch.linalg.pinv(_bends(means))], 1)
-    weighted = basis.T * counts
-    system = weighted @ basis
-    system.diagonal()[2:] += strength
-    return basis @ torch.linalg.solve_ex(system, weighted @ means).result
-
-
-def filled_in(means: Tensor, held: Tensor) -> Tensor:
-    """Interpolate the rows that are not `held`, by minimising the squared second differences."""
-    bends = _bends(means)
-    free, fixed = bends[:, ~held], bends[:, held]
-    filled = means.clone()
-    filled[~held] = torch.linalg.solve(free.T @ free, -free.T @ fixed) @ means[held]
-    return filled
-
-
-def _bends(means: Tensor) -> Tensor:
-    """The matrix that gives the second differences of these rows."""
-    return torch.eye(len(means)).to(means).diff(n=2, dim=0)

@@ -15,36 +15,46 @@ from fl_lightning.hooks import (
     Local,
     Round,
     Setup,
+    Step,
     Tensors,
 )
 from fl_lightning.models import Head
 
 from .discriminant import FeatureSums, fit_discriminant, sum_features
+from .order import difference_loss
 
 # Each of these clients' sums holds a square matrix, so the cohort is asked in parts.
 CLIENTS_AT_A_TIME = 32
 MOST_FEATURES = 4096
+MAX_DRAWS = 3.0
 
 
 class OrdinalPrior(LogitAdjustment):
     """Trains a model that predicts all grades well, even where clients lack some of them.
 
     You choose a target prior t: the shares of the grades that the model should be right for. The
-    method then keeps each client's own shares out of the model, in three steps.
+    method then keeps each client's own shares out of the model, and lets the order of the grades
+    stand in for the images that are missing.
 
     **Resampling.** In each round a client draws as many images as it has, so that rare grades come
     up more often. An image of grade c has a chance in proportion to
 
         (t_c / N_c)^r
 
-    where `N_c` is the number of such images at all clients together. The client's weight in the
-    average is scaled by the mean of this value over its images.
+    where `N_c` is the number of such images at all clients together. The value is capped at
+    `max_draws` times its mean over all images. The client's weight in the average is scaled by the
+    mean of this value over its images.
 
     **Logit adjustment.** The client trains on the logits
 
         z_c + τ·(log π_c − log t_c)
 
     where `z_c` is the model's logit of grade c, and `π_c` that grade's expected share of the draw.
+
+    **Order loss.** With C grades, an image's score is `s = Σ z_c / √C`, which the softmax ignores.
+    Within a batch, the scores should differ as the grades y do. So the client adds the mean of
+
+        order_loss · 2·Huber(s − y − the batch's mean of s − y)
 
     **Refit.** After averaging, each of the round's clients runs the new backbone over its training
     images, and sends sums of their features f. From the totals, the server gets each grade's mean
@@ -53,11 +63,20 @@ class OrdinalPrior(LogitAdjustment):
 
         z_c = μ_cᵀ·Σ⁻¹·f − ½·μ_cᵀ·Σ⁻¹·μ_c + log t_c
 
-    If the classes are ordered, a grade that none of the round's clients holds gets a mean
-    interpolated from the other grades' means, by minimising second differences. A grade that no
-    client at all holds is ruled out. Clients restart the running statistics of batch normalisation
-    in each round, so that the head is fitted to up-to-date features. Logs
+    **Smoothing.** The mean of a few images is mostly noise. So with `n_c` images of grade c in the
+    cohort, the head uses in place of μ the means m that minimise
+
+        Σ n_c·‖m_c − μ_c‖² + λ·Σ ‖m_(c−1) − 2·m_c + m_(c+1)‖²
+
+    A grade with far more than λ images keeps its own mean, and one with none is placed by the
+    others. The server estimates λ in each round, from how much the means bend beyond their noise.
+
+    A grade that no client at all holds is ruled out. Clients restart the running statistics of
+    batch normalisation in each round, so that the head is fitted to up-to-date features. Logs
     `ordinalprior/grades_seen`, the number of grades that the round's clients hold.
+
+    `fit_smoothing`, `order_loss` and `max_draws` are on by default if the classes are ordered and
+    `refit` is true. Otherwise, and in runs of revision 1, they are off by default.
 
     The refit needs a linear head with a logit for each grade, and at most 4,096 features. The
     preset `method/ordinalprior` also sets the head `CrossEntropy`, and predicts the median grade.
@@ -85,13 +104,15 @@ class OrdinalPrior(LogitAdjustment):
             revision 1, the default is true if the backbone has batch normalisation.
         shrinkage: Steadies the fit. This share of the features' mean variance is added to the
             diagonal of Σ.
-        smoothing: Draws each grade's mean towards the line through its neighbours', the more the
-            fewer images it has. With `n_c` images of grade c in the cohort, the head uses the means
-            m that minimise `Σ n_c·‖m_c − μ_c‖² + smoothing·Σ ‖m_(c−1) − 2·m_c + m_(c+1)‖²`. So it
-            counts in images: a grade with far more than this many keeps its own mean.
+        smoothing: A fixed λ, in images. Above 0, it takes the place of `fit_smoothing`.
         min_images: A client's sums leave out each grade of which it has fewer images than this. It
             still trains on them. By default 2, and 1 in runs of revision 1. At 1 it sends all, and
             the head does not depend on which client holds an image.
+        fit_smoothing: Whether the server estimates λ. If not, λ is `smoothing`.
+        order_loss: The weight of the order loss: 1 if it is on by default, and 0 for none.
+        max_draws: How many times as likely as the average image any one may be drawn, so that a
+            grade's few images are not learnt by heart: 3 if it is on by default, and `.inf` for no
+            limit.
 
     Examples:
         Here each grade lies at two of the five clients. After one round, the mean error in grades
@@ -124,6 +145,9 @@ class OrdinalPrior(LogitAdjustment):
         shrinkage: float = 0.05,
         smoothing: float = 0.0,
         min_images: int | None = None,
+        fit_smoothing: bool | None = None,
+        order_loss: float | None = None,
+        max_draws: float | None = None,
     ) -> None:
         require(
             target in ("balanced", "population"),
@@ -133,9 +157,21 @@ class OrdinalPrior(LogitAdjustment):
         require_share(resampling=resampling)
         require_positive(shrinkage=shrinkage)
         require(0 <= smoothing < math.inf, f"smoothing must be 0 or more images, not {smoothing}")
-        require(refit or not smoothing, "smoothing applies to the refit, and refit is false")
+        require(not (smoothing and fit_smoothing), "give smoothing or fit_smoothing=true, not both")
+        require(
+            0 <= (order_loss or 0) < math.inf, f"order_loss must be 0 or more, not {order_loss}"
+        )
         require_at_least(1, min_images=min_images)
-        require(refit or min_images is None, "min_images applies to the refit, and refit is false")
+        require(
+            max_draws is None or max_draws >= 1, f"max_draws must be 1 or more, not {max_draws}"
+        )
+        of_refit = {
+            "smoothing": smoothing,
+            "fit_smoothing": fit_smoothing,
+            "min_images": min_images,
+        }
+        for name, value in of_refit.items():
+            require(refit or not value, f"{name} applies to the refit, and refit is false")
         self.target = target
         self.resampling = resampling
         self.refit = refit
@@ -143,6 +179,9 @@ class OrdinalPrior(LogitAdjustment):
         self.shrinkage = shrinkage
         self.smoothing = smoothing
         self.min_images = min_images
+        self.fit_smoothing = fit_smoothing
+        self.order_loss = order_loss
+        self.max_draws = max_draws
 
     def setup(self, setup: Setup) -> None:
         super().setup(setup)
@@ -163,14 +202,12 @@ class OrdinalPrior(LogitAdjustment):
         if self.refit:
             self._require_refittable(setup)
             self._note_withheld_grades(setup)
-        require(
-            setup.ordered or not self.smoothing,
-            "OrdinalPrior's smoothing needs the order of the classes: list them from lowest to "
-            "highest in data.source.classes, or set smoothing=0",
-        )
+        self._choose_uses_of_order(setup)
         population = np.sum([data.train.class_counts for data in setup.clients.values()], axis=0)
         target = population if self.target == "population" else np.sign(population)
-        self._draw_weights = (target / population.clip(min=1)) ** self.resampling
+        chances = (target / population.clip(min=1)) ** self.resampling
+        average = np.average(chances, weights=population)
+        self._draw_weights = chances.clip(max=self._max_draws * average)
         self._prior = torch.as_tensor(target / target.sum(), device=setup.device)
         self._width, self._ordered = setup.module.num_features, setup.ordered
 
@@ -206,6 +243,11 @@ class OrdinalPrior(LogitAdjustment):
     def adjust_logits(self, local: Local, logits: Tensor) -> Tensor:
         return logits + self._shift
 
+    def penalty(self, local: Local, step: Step) -> Tensor | None:
+        if not self._order_loss:
+            return None
+        return self._order_loss * difference_loss(step.logits, step.labels)
+
     def on_client_end(self, local: Local) -> None:
         for layer, momentum in self._momenta.items():
             layer.momentum = momentum
@@ -226,7 +268,7 @@ class OrdinalPrior(LogitAdjustment):
         if self._min_images > 1:
             images = sum(len(round.clients[client].train) for client in cohort)
             round.log("ordinalprior/images_withheld", images - total.counts.sum())
-        head = fit_discriminant(total, self._prior, self.shrinkage, self._ordered, self.smoothing)
+        head = fit_discriminant(total, self._prior, self.shrinkage, self._ordered, self._smoothing)
         if head is None:
             return None
         fitted = {"head.linear.weight": head[0].float(), "head.linear.bias": head[1].float()}
@@ -245,6 +287,25 @@ class OrdinalPrior(LogitAdjustment):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._offsets = state["offsets"]
+
+    def _choose_uses_of_order(self, setup: Setup) -> None:
+        for name in ("smoothing", "fit_smoothing", "order_loss"):
+            require(
+                setup.ordered or not getattr(self, name),
+                f"OrdinalPrior's {name} needs the order of the classes: list them from lowest to "
+                f"highest in data.source.classes, or leave {name} out",
+            )
+        require(
+            not self.order_loss
+            or (type(self._head).forward is Head.forward and not self._by_threshold),
+            f"OrdinalPrior's order_loss needs a free logit for each class, which "
+            f"{type(self._head).__name__} has not: choose another model.head, or leave it out",
+        )
+        is_on = setup.ordered and self.refit and setup.revision > 1
+        is_fitted = is_on if self.fit_smoothing is None else self.fit_smoothing
+        self._smoothing = self.smoothing or (None if is_fitted else 0)
+        self._order_loss = float(is_on) if self.order_loss is None else self.order_loss
+        self._max_draws = self.max_draws or (MAX_DRAWS if is_on else math.inf)
 
     def _declare(self) -> None:
         assumes, violates = set(super().assumes), dict(super().violates)

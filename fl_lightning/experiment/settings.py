@@ -65,7 +65,8 @@ ADDED_TO_METHODS: dict[str, dict[str, Any]] = {
     "FedFed": {"warm_up": False, "adaptive_weights": False},
     "FedProx": {"mu_step": 0.1},
     "MOON": {"batch_statistics": False},
-    "OrdinalPrior": {"smoothing": 0.0, "min_images": None},
+    "OrdinalPrior": {"smoothing": 0.0}
+    | dict.fromkeys(("min_images", "fit_smoothing", "order_loss", "max_draws")),
 }
 # Starts the names of what a user's class reaches. Each counts only if the run has recorded it.
 REACHED = "the "

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from support import (
     assert_same_run,
+    begin_under,
     checkpoint,
     cli,
     fit,
@@ -23,23 +24,17 @@ from torch import nn
 
 from fl_lightning import Client, InputError
 from fl_lightning.callbacks import FedBABU, FedProx, FedRep, HeadRefit, OrdinalPrior
-from fl_lightning.callbacks.ordinal_prior.discriminant import (
-    FeatureSums,
-    filled_in,
-    fit_discriminant,
-    smoothed,
-)
+from fl_lightning.callbacks.ordinal_prior.discriminant import FeatureSums, fit_discriminant
 from fl_lightning.callbacks.ordinal_prior.method import systematic_draw
 from fl_lightning.data import IID, Dirichlet, ImageFolder, Phantom
 from fl_lightning.hooks import Callback
-from fl_lightning.models import ConvNet, CrossEntropy, OrdinalEncoding
-from fl_lightning.tracking.locating import Request
+from fl_lightning.models import ConvNet, CrossEntropy, CumulativeLink, OrdinalEncoding
 
 pytestmark = pytest.mark.usefixtures("without_figures")
 
-
-def begin_under(monkeypatch, revision):
-    monkeypatch.setattr("fl_lightning.trainer.Request", partial(Request, revision=revision))
+TRAINING = {"order_loss": 1, "max_draws": 3}
+ON = TRAINING | {"fit_smoothing": True}
+OFF = {"fit_smoothing": False, "order_loss": 0, "max_draws": np.inf}
 
 
 def summed(features, labels, num_classes):
@@ -79,7 +74,8 @@ def flat_run(method, labels, **settings):
 def test_the_head_is_the_discriminant_of_the_pooled_data(target):
     """Over more clients than are asked at a time."""
     labels = [[0, 0, 1]] * 30 + [[1, 2, 2]] * 6
-    model, seen = flat_run(OrdinalPrior(target, shrinkage=1e-9, min_images=1), labels)
+    method = OrdinalPrior(target, shrinkage=1e-9, min_images=1, fit_smoothing=False)
+    model, seen = flat_run(method, labels)
     pixels = seen.images.flatten(1).double()
     oracle = LinearDiscriminantAnalysis("lsqr").fit(pixels, seen.labels)
     if target == "balanced":
@@ -149,6 +145,13 @@ def test_rare_grades_are_drawn_more_often_and_the_rest_is_adjusted():
     assert rows()[0]["client/1/weight"] == pytest.approx(64 / (48 + 64))
 
 
+@pytest.mark.parametrize(("max_draws", "drawn"), [(None, 6), (2, 4), (np.inf, 50)])
+def test_the_only_image_of_a_grade_is_drawn_a_few_times_at_most(max_draws, drawn):
+    """The chances are 1 and 1/99, whose mean over the images is 1/50."""
+    _, seen = flat_run(OrdinalPrior(resampling=1, max_draws=max_draws), [[0] * 99 + [1]])
+    assert seen.counts[0][1] == drawn
+
+
 def test_for_the_population_every_image_is_drawn_once():
     _, seen = flat_run(OrdinalPrior("population"), [[0] * 6, [0, 0, 1, 1, 1, 1]])
     assert seen.counts == {0: [6, 0, 0], 1: [2, 4, 0]}
@@ -165,36 +168,10 @@ def test_each_image_is_drawn_as_often_as_its_chance_says(chances, seed):
     assert (np.abs(np.bincount(drawn, minlength=len(chances)) - expected) < 1 + 1e-9).all()
 
 
-@pytest.mark.parametrize(
-    ("means", "expected"),
-    [([1, None, 3, None], [1, 2, 3, 4]), ([None, 1, 3, 0], [-1, 1, 3, 0]), ([5, 2], [5, 2])],
-)
-def test_absent_grades_continue_the_line_through_their_neighbours(means, expected):
-    held = torch.tensor([mean is not None for mean in means])
-    given = torch.tensor([[mean or 0] for mean in means], dtype=torch.float64)
-    assert filled_in(given, held).flatten().tolist() == pytest.approx(expected)
-
-
-@pytest.mark.parametrize(
-    ("counts", "strength", "expected"),
-    [
-        # The bend of −6 shrinks by 1 + 1·(1/1 + 4/4 + 1/1), and the moves go by 1 / count.
-        ([1, 4, 1], 1, [1.5, 2.25, 1.5]),
-        ([1, 4, 1], 1e-12, [0, 3, 0]),
-        ([1, 4, 1], 1e300, [2, 2, 2]),
-        ([1, 4, 0], 5, [0, 3, 6]),
-        ([1, 4], 5, [0, 3]),
-    ],
-)
-def test_smoothing_moves_a_mean_the_more_the_fewer_images_it_has(counts, strength, expected):
-    means = torch.tensor([[0.0], [3], [0]], dtype=torch.float64)[: len(counts)]
-    found = smoothed(means, torch.tensor(counts).double(), strength)
-    assert found.flatten().tolist() == pytest.approx(expected, abs=1e-9)
-
-
 def test_strong_smoothing_puts_the_heads_rows_on_a_line():
     def bend(smoothing):
-        model, _ = flat_run(OrdinalPrior(smoothing=smoothing), [[0, 0, 1, 1, 2, 2]] * 4)
+        method = OrdinalPrior(smoothing=smoothing, fit_smoothing=False)
+        model, _ = flat_run(method, [[0, 0, 1, 1, 2, 2]] * 4)
         shutil.rmtree("run")
         weight = model.head.linear.weight.detach()
         return weight.diff(n=2, dim=0).norm() / weight.norm()
@@ -219,7 +196,7 @@ def test_a_grade_that_the_cohort_lacks_is_predicted_and_one_that_nobody_has_is_n
 def test_with_nothing_to_tell_apart_the_head_stays_the_average(labels, levels):
     for name, refit in (("refit", True), ("plain", False)):
         model, data = Client(nn.Identity(), CrossEntropy()), sites(labels, levels=levels)
-        fit(name, model, data, callbacks=[OrdinalPrior(refit=refit)], rounds=1)
+        fit(name, model, data, callbacks=[OrdinalPrior(refit=refit, **TRAINING)], rounds=1)
     assert results("refit")["weights_sha256"] == results("plain")["weights_sha256"]
 
 
@@ -234,7 +211,8 @@ def test_the_fitted_head_predicts_and_the_averaged_one_trains(monkeypatch, revis
         fit(name, model, data, callbacks=[OrdinalPrior(**settings)], rounds=rounds, devices=devices)
         return [[row[key] for row in rows(name)] for key in ("train/loss", "val/loss")]
 
-    (training, validation), (plain_training, plain_validation) = run("run"), run("b", refit=False)
+    training, validation = run("run")
+    plain_training, plain_validation = run("b", refit=False, **TRAINING if revision > 1 else {})
     assert training == pytest.approx(plain_training, abs=tolerance)
     assert validation != pytest.approx(plain_validation, abs=1e-2)
     run("parts", rounds=2, devices=2)
@@ -254,13 +232,33 @@ def test_with_batch_normalisation_only_the_first_revision_feeds_back_unasked(
     assert found[None] == found[feeds_back] != found[not feeds_back]
 
 
+def digest(name, **settings):
+    data = sites([[0] * 60 + [1] * 4, [0, 0, 1, 1, 2, 2]])
+    model, method = Client(nn.Identity(), CrossEntropy()), OrdinalPrior(resampling=1, **settings)
+    fit(name, model, data, callbacks=[method], rounds=2)
+    return results(name)["weights_sha256"], rows(name)[-1]["train/loss"]
+
+
+def test_the_order_is_used_unasked_and_each_use_has_an_effect():
+    others = {digest(name, **{name: off}) for name, off in OFF.items()}
+    assert digest("unasked") == digest("on", **ON)
+    assert len({digest("on", **ON), *others}) == 4
+
+
+@pytest.mark.parametrize(("revision", "refit"), [(1, True), (2, False)])
+def test_in_the_first_revision_and_without_the_refit_it_is_not(monkeypatch, revision, refit):
+    begin_under(monkeypatch, revision)
+    run = partial(digest, refit=refit)
+    assert run("unasked") == run("off", **OFF) != run("asked", order_loss=1)
+
+
 def test_fedprox_pulls_towards_the_averaged_head_unless_offsets_hide_it(monkeypatch):
     def losses(name, **settings):
         model = Client(nn.Identity(), CrossEntropy())
         fit(name, model, callbacks=[OrdinalPrior(**settings), FedProx(1.0)], rounds=2)
         return [row["train/loss"] for row in rows(name)]
 
-    assert losses("refitted") == losses("plain", refit=False)
+    assert losses("refitted") == losses("plain", refit=False, **TRAINING)
     begin_under(monkeypatch, 1)
     with pytest.raises(InputError, match="only with feedback=true"):
         losses("earlier")
@@ -304,19 +302,35 @@ def test_what_cannot_be_refitted_is_refused(partner, settings, reason):
         fit(callbacks=[OrdinalPrior(), *partner], **settings)
 
 
-def test_only_the_median_and_smoothing_need_the_classes_order():
+def test_classes_without_an_order_are_refused_only_what_needs_one():
     source = ImageFolder(write_folders("pets", ["cat", "dog", "eel"]))
     data = tiny_data(source=source, partition=IID(2))
     run = partial(fit, data=data, callbacks=[OrdinalPrior()], monitor="val/accuracy", rounds=1)
     with pytest.raises(InputError, match=r"model\.prediction=mode"):
         run(model=Client(head=CrossEntropy(), prediction="median"))
     assert run(model=Client(head=CrossEntropy()))["prediction"] == "mode"
-    with pytest.raises(InputError, match="smoothing needs the order"):
-        run("smoothed", Client(head=CrossEntropy()), callbacks=[OrdinalPrior(smoothing=1)])
+    for name in ("smoothing", "fit_smoothing", "order_loss"):
+        with pytest.raises(InputError, match=f"'s {name} needs the order"):
+            run(name, Client(head=CrossEntropy()), callbacks=[OrdinalPrior(**{name: True})])
 
 
-@pytest.mark.parametrize("name", ["smoothing", "min_images"])
-@pytest.mark.parametrize(("value", "refit"), [(-1, True), (1, False)])
-def test_a_setting_of_the_refit_that_can_have_no_effect_is_refused(name, value, refit):
-    with pytest.raises(InputError, match=name):
-        OrdinalPrior(refit=refit, **{name: value})
+@pytest.mark.parametrize("head", [OrdinalEncoding, CumulativeLink])
+def test_the_order_loss_refuses_logits_that_are_not_free(head):
+    with pytest.raises(InputError, match="order_loss needs a free logit"):
+        fit(model=tiny_model(head=head()), callbacks=[OrdinalPrior(refit=False, order_loss=1)])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({name: -1} for name in ("smoothing", "min_images", "order_loss")),
+        *({name: 1, "refit": False} for name in ("smoothing", "fit_smoothing", "min_images")),
+        {"smoothing": 5, "fit_smoothing": True},
+        {"order_loss": np.inf},
+        {"max_draws": 0.5},
+    ],
+    ids=str,
+)
+def test_a_setting_that_cannot_take_effect_is_refused(settings):
+    with pytest.raises(InputError, match=next(iter(settings))):
+        OrdinalPrior(**settings)

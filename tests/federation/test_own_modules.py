@@ -16,6 +16,7 @@ from modules import Busy, Noise, Plain, Tally, seeded
 from support import (
     TINY,
     assert_same_run,
+    begin_under,
     checkpoint,
     cli,
     fit,
@@ -33,7 +34,6 @@ from fl_lightning import Client, FederatedData, FederatedTrainer, InputError
 from fl_lightning.callbacks import MOON, FedLC, FedRep
 from fl_lightning.experiment.identity import Experiment
 from fl_lightning.models import CrossEntropy, SmallNet
-from fl_lightning.tracking.locating import Request
 
 pytestmark = pytest.mark.usefixtures("without_figures")
 
@@ -353,7 +353,7 @@ class Annealed(Client):
 
 
 def test_a_run_of_the_first_revision_goes_on_without_hooks_and_counters(monkeypatch):
-    monkeypatch.setattr("fl_lightning.trainer.Request", partial(Request, revision=1))
+    begin_under(monkeypatch, 1)
     fit("usual", Client(SmallNet(4)), rounds=2)
     assert (
         "goes on without those of Annealed"
