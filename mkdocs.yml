@@ -102,6 +102,7 @@ nav:
       - results/mechanisms.md
       - results/agreement.md
       - results/speed.md
+      - results/gpu.md
   - The project:
       - project/architecture.md
       - project/development.md

@@ -2,7 +2,8 @@
 
 Processes take turns on a card, so a second one gains only what the first leaves idle. That is much
 where the host takes longer to launch a step's kernels than the card takes to run them, and nothing
-elsewhere. The constants are reasoned, not measured, and err towards one worker for each card.
+elsewhere. The host's times are fitted to rounds on an H100. The card is taken to be far slower than
+that one, which errs towards one worker for each card.
 """
 
 import multiprocessing
@@ -18,8 +19,9 @@ import torch
 from fl_lightning.runtime.cluster import available_cores
 from fl_lightning.runtime.hardware import Hardware
 
-# The host's time for one operator, and the pace of a modest card: operations and bytes a second.
-LAUNCH_SECONDS = 10e-6
+# The host's time for a step's batch, augmentation and optimiser, and for each of its operators.
+STEP_SECONDS, LAUNCH_SECONDS = 2e-3, 20e-6
+# The pace of a modest card: operations and bytes a second.
 CARD_FLOPS, CARD_BYTES = 10e12, 300e9
 # Of a round's sum, which goes to the host, through gloo and back.
 SUM_BYTES = 0.5e9
@@ -27,7 +29,7 @@ SUM_BYTES = 0.5e9
 CONTEXT_BYTES, HOST_BYTES = 2**30, 4e9
 # Of the free memory, on a card and on the host.
 USABLE_SHARE = 0.5
-USUAL_ON_A_CARD, MOST_ON_A_CARD = 2, 4
+MOST_ON_A_CARD = 4
 QUERY = ("--query-gpu=uuid,compute_mode,memory.free", "--format=csv,noheader,nounits")
 QUERY_SECONDS = 10
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -67,19 +69,20 @@ def may_share(hardware: Hardware, cohort: int) -> bool:
 
 def sharing_workers(hardware: Hardware, cohort: int, load: Load) -> int | None:
     """For a node that trains `cohort` clients in a round. None leaves each card one worker."""
-    cards, launching = torch.cuda.device_count(), load.operators * LAUNCH_SECONDS
-    if max(load.flops / CARD_FLOPS, load.moved / CARD_BYTES) > launching:
+    cards, launching = torch.cuda.device_count(), STEP_SECONDS + load.operators * LAUNCH_SECONDS
+    running = max(load.flops / CARD_FLOPS, load.moved / CARD_BYTES)
+    if running > launching:
         return None
+
+    def round_seconds(workers: int) -> float:
+        busiest = max(-(-cohort // workers) * launching, -(-cohort // cards) * running)
+        return load.steps * busiest + workers * load.summed / SUM_BYTES
+
     room = int(USABLE_SHARE * free_card_memory() // (CONTEXT_BYTES + load.memory))
     on_the_host = int(USABLE_SHARE * free_host_memory() // (HOST_BYTES + 2 * load.summed))
     most = min(cards * min(room, MOST_ON_A_CARD), on_the_host, _fed_by_cores(hardware))
-    # Five clients on two cards take two turns with four workers, and one with five.
-    workers = cohort if cohort <= most else min(most, cards * USUAL_ON_A_CARD)
-    if workers <= cards:
-        return None
-    turns_saved = -(-cohort // cards) - -(-cohort // workers)
-    pays = turns_saved * load.steps * launching > (workers - cards) * load.summed / SUM_BYTES
-    return workers if pays else None
+    workers = min(range(cards, most + 1), key=round_seconds, default=cards)
+    return workers if workers > cards else None
 
 
 def _fed_by_cores(hardware: Hardware) -> int:

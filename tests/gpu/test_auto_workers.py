@@ -49,8 +49,13 @@ def load(model, side=32, callbacks=(), **settings):
     return load_of(run, cohort=50)
 
 
-def test_two_share_a_card_or_up_to_four_if_each_client_then_has_its_own():
-    assert [workers(cohort) for cohort in (1, 2, 3, 5, 8, 9, 50)] == [1, 2, 3, 5, 8, 4, 4]
+def test_up_to_four_share_a_card_and_none_that_saves_no_turn():
+    assert [workers(cohort) for cohort in (1, 2, 3, 5, 8, 9, 50)] == [1, 2, 3, 5, 8, 5, 8]
+
+
+def test_no_more_share_a_card_than_keep_it_busy():
+    """The host takes 2.8 ms for a step, and the card half of that."""
+    assert workers(48, replace(SMALL, flops=1.4e10)) == 4
 
 
 def test_settings_that_rule_it_out():
@@ -59,7 +64,7 @@ def test_settings_that_rule_it_out():
 
 
 @pytest.mark.parametrize(
-    "change", [{"flops": 2e10}, {"moved": 7e8}, {"summed": 10**8}, {"memory": 2e10}], ids=str
+    "change", [{"flops": 3e10}, {"moved": 9e8}, {"summed": 10**9}, {"memory": 2e10}], ids=str
 )
 def test_a_load_that_would_not_gain_or_fit_keeps_its_card(change):
     assert workers(load=replace(SMALL, **change)) == 2
@@ -89,14 +94,16 @@ def test_the_jobs_memory_on_the_host_counts(monkeypatch):
 
 
 @pytest.mark.thorough
-def test_the_load_tells_small_models_from_large_ones():
+def test_the_load_tells_small_models_from_large_ones(monkeypatch):
     small = load(Client(ConvNet()))
-    assert workers(load=replace(small, steps=7)) == 4
     assert workers(load=replace(load(Client(ResNet()), side=224), steps=10**6)) == 2
     assert load(Client(ConvNet()), callbacks=[TrimmedMean()]).memory > small.memory + 50 * 2.2e6
     assert load(Client(ConvNet()), on_device=True).memory == small.memory + 25 * 32 * 32
     # The convolution and the linear layer, forward and backward, for a batch of 32.
     assert load(seeded(Plain), side=12).flops == 3 * 2 * (25 * 4 * 9 + 100 * 5) * 32
+    # The round that was fastest with four workers on a real card.
+    monkeypatch.setenv("PRETEND_GPUS", "1")
+    assert workers(load=replace(small, steps=7)) == 4
 
 
 def test_a_run_that_cannot_be_sent_stays_in_its_process(monkeypatch):
