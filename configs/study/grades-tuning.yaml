@@ -31,6 +31,7 @@ axes:
       trainer.callbacks.HeadRefit.shrinkage: 0.25
     shrinkage 1: {<<: *middle, trainer.callbacks.HeadRefit.shrinkage: 1}
     shrinkage 5: {<<: *middle, trainer.callbacks.HeadRefit.shrinkage: 5}
+    shrinkage 25: {<<: *middle, trainer.callbacks.HeadRefit.shrinkage: 25}
     tau 3: {<<: *middle, trainer.callbacks.FedLC.tau: 3}
     tau 30: {<<: *middle, trainer.callbacks.FedLC.tau: 30}
     tau 100: {<<: *middle, trainer.callbacks.FedLC.tau: 100}
@@ -47,7 +48,7 @@ exclude:
   - method: [FedLC, FedNTD, MOON with Binomial]
     candidate: [shrinkage 0.002, shrinkage 0.01, shrinkage 0.25]
   - method: [OrdinalPrior, FedLC, FedNTD, MOON with Binomial]
-    candidate: [shrinkage 0.0001, shrinkage 0.0004, shrinkage 1, shrinkage 5]
+    candidate: [shrinkage 0.0001, shrinkage 0.0004, shrinkage 1, shrinkage 5, shrinkage 25]
   - method: [OrdinalPrior, HeadRefit on LogitAdjustment, HeadRefit on FedAvg, FedNTD, MOON with Binomial]
     candidate: [tau 3, tau 30, tau 100]
   - method: [OrdinalPrior, HeadRefit on LogitAdjustment, HeadRefit on FedAvg, FedLC, MOON with Binomial]

@@ -81,12 +81,12 @@ axes:
           scarce grade: {<<: *scarce, data.partition.keep: 0.07}
         method:
           OrdinalPrior: {<<: *ours, model.optimizer.lr: 1e-3}
-          HeadRefit on LogitAdjustment: {<<: *adjusted, model.optimizer.lr: 3e-4}
+          HeadRefit on LogitAdjustment: {<<: *adjusted, trainer.callbacks.HeadRefit.shrinkage: 5}
           HeadRefit on FedAvg: {<<: *plain, trainer.callbacks.HeadRefit.shrinkage: 0.0004}
           FedLC: {<<: *fedlc, model.optimizer.lr: 1e-3}
           FedNTD: *fedntd
           MOON with Binomial: {<<: *moon, model.optimizer.lr: 1e-3}
-          HeadRefit from all ten: {<<: *everyone, model.optimizer.lr: 3e-4}
+          HeadRefit from all ten: {<<: *everyone, trainer.callbacks.HeadRefit.shrinkage: 5}
           Centralised: {<<: *pooled, model.optimizer.lr: 1e-3}
 exclude:
   - {method: HeadRefit from all ten, federation: [five clients, scarce grade]}

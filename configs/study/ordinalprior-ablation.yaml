@@ -1,5 +1,5 @@
-# OrdinalPrior with one part changed at a time. With the --folder of study/ordinalprior, the two
-# share the runs of the whole method.
+# OrdinalPrior with feedback, and one part changed at a time. For its uses of the order, see
+# study/grades-ablation.
 extends: study/ordinalprior
 axes:
   method:

@@ -11,7 +11,6 @@ axes:
     FedLC: {config: method/fedlc, trainer.callbacks.FedLC.tau: 10}
     OrdinalPrior:
       config: method/ordinalprior
-      trainer.callbacks.OrdinalPrior.feedback: true
       model.prediction: median
   partition:
     harshest: {}

@@ -69,7 +69,6 @@ axes:
           CrossEntropy tau 1.5: {trainer.callbacks.FedVLS.tau: 1.5}
     OrdinalPrior:
       config: method/ordinalprior
-      trainer.callbacks.OrdinalPrior.feedback: true
       model.prediction: auto
       axes:
         candidate:

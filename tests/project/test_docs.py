@@ -35,6 +35,7 @@ README = (ROOT / "README.md").read_text()
 WRITING = "docs/guides/writing-a-method.md"
 FIGURE = r"\d+\.\d+"
 IMBALANCES = ("Quantity",), ("Label",), ("Double",)
+LEADERS = "OrdinalPrior", "HeadRefit on LogitAdjustment", "FedLC"
 # For each row of figures in the README: the text that their table follows, their column there,
 # and the first cells of each one's row.
 HEADLINES = {
@@ -51,15 +52,15 @@ HEADLINES = {
         ("Harshest",),
         ("Centralised",),
     ),
-    "Clients lack grades": (
+    "Coffee leaves, with two of ten clients in a round": (
         "",
         "AMAE",
-        *(("Harshest", "8", method) for method in ("OrdinalPrior", "FedLC", "FedAvg")),
+        *(("Two of ten", method) for method in LEADERS),
     ),
-    "The same with 50 clients": (
+    "The leaves, with five images of one grade": (
         "",
         "AMAE",
-        *(("Harshest, 50 clients", "5", method) for method in ("OrdinalPrior", "FedAvg")),
+        *(("Scarce grade", method) for method in LEADERS),
     ),
     "`recipe/imbalance`": ("", "`recipe/imbalance`", *IMBALANCES),
     "CLIMB, as published": ("", "The thesis' best, CLIMB", *IMBALANCES),

@@ -160,6 +160,9 @@ def test_a_bad_study_is_refused_before_anything_starts(text, message):
 SIZES = {
     "study/cifar-cpu": 36,
     "study/finetune": 6,
+    "study/grades": 630,
+    "study/grades-ablation": 270,
+    "study/grades-tuning": 585,
     "study/imbalance": 96,
     "study/imbalance-causes": 36,
     "study/imbalance-everyone": 96,
