@@ -1,6 +1,6 @@
-# OrdinalPrior, untuned, on new seeds and in three federations. The schedule is the default one,
-# which is slower and longer than that of study/ordinalprior. FedLC was the best rival there, on
-# validation.
+# The preset method/ordinalprior, unchanged, on new seeds and in three federations. The schedule is
+# the default one, which is slower and longer than that of study/ordinalprior. FedLC was the best
+# rival there, on validation.
 extends: study/ordinalprior
 model.optimizer.lr: 1e-3
 trainer.rounds: 20
@@ -9,9 +9,7 @@ axes:
   method:
     FedAvg: {model.head: Binomial}
     FedLC: {config: method/fedlc, trainer.callbacks.FedLC.tau: 10}
-    OrdinalPrior:
-      config: method/ordinalprior
-      model.prediction: median
+    OrdinalPrior: {config: method/ordinalprior, model.prediction: median}
   partition:
     harshest: {}
     mildest: {data.partition.alpha: 10, data.partition.p: 0.99, data.partition.decay: 0}

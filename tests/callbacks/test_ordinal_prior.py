@@ -241,8 +241,9 @@ def digest(name, **settings):
 
 def test_the_order_is_used_unasked_and_each_use_has_an_effect():
     others = {digest(name, **{name: off}) for name, off in OFF.items()}
-    assert digest("unasked") == digest("on", **ON)
-    assert len({digest("on", **ON), *others}) == 4
+    whole = digest("on", **ON)
+    assert digest("unasked") == whole
+    assert len({whole, *others}) == 4
 
 
 @pytest.mark.parametrize(("revision", "refit"), [(1, True), (2, False)])
