@@ -27,12 +27,8 @@ def as_of(edition: int, content: dict[str, Any], path: Path) -> dict[str, Any]:
         return {
             key: earlier(one)
             for key, one in part.items()
-            if not (one == "true" and key in later_than(edition))
+            if not (one == "true" and SINCE.get(key, FIRST_EDITION) > edition)
         }
 
     is_shipped = path.resolve() in {one.resolve() for one in studies().values()}
     return earlier(content) if edition < EDITION and is_shipped else content
-
-
-def later_than(edition: int) -> list[str]:
-    return [key for key, since in SINCE.items() if since > edition]

@@ -14,8 +14,8 @@ from fl_lightning.cli import import_engine
 from fl_lightning.errors import InputError, listing, require
 from fl_lightning.experiment.presets import with_configs_read
 from fl_lightning.runtime.forking import warm_up
-from fl_lightning.study.editions import EDITION, later_than
-from fl_lightning.study.file import find_study, read_study, require_settable
+from fl_lightning.study.editions import EDITION
+from fl_lightning.study.file import Study, find_study, read_study, require_settable
 from fl_lightning.study.grid import expand
 from fl_lightning.study.plan import PLAN, Plan, PlannedRun, default_study_folder
 
@@ -53,7 +53,7 @@ def plan_study(
         stored = Plan.load(folder)
     edition = stored.edition if stored else EDITION
     if edition < EDITION and (earlier := read_study(file, edition)) != study:
-        gained = [key for key in later_than(edition) if key in repr(study)]
+        gained = sorted({_key(option) for option in _options(study) - _options(earlier)})
         study = earlier
         say(
             f"{folder} began before the shipped study set {listing(gained)}, so that "
@@ -61,7 +61,7 @@ def plan_study(
         )
     last = with_configs_read(overrides)
     for option in last:
-        require_settable(option.removeprefix("--").partition("=")[0])
+        require_settable(_key(option))
     cells = [replace(cell, options=cell.options + last) for cell in expand(study)]
     planned = [study.name, [*map(vars, cells)], *study.external.items()]
     inputs = json.dumps([__version__, REVISION, workdir, *planned], default=str)
@@ -79,6 +79,14 @@ def plan_study(
     resolved = resolve(cells, study.name, folder)
     runs = [replace(run, revision=revision, external=study.external) for run in resolved]
     return replace(plan, fingerprint=_fingerprint(inputs, runs), runs=runs)
+
+
+def _options(study: Study) -> set[str]:
+    return {option for cell in expand(study) for option in cell.options}
+
+
+def _key(option: str) -> str:
+    return option.removeprefix("--").partition("=")[0]
 
 
 def _fingerprint(inputs: str, runs: list[PlannedRun]) -> str:
