@@ -1,7 +1,7 @@
 """Linear discriminant analysis, from sums that clients can add up."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -50,6 +50,12 @@ class FeatureSums:
         return sum(tensor.nbytes for tensor in vars(self).values())
 
 
+class Discriminant(NamedTuple):
+    weight: Tensor
+    bias: Tensor
+    smoothing: float
+
+
 @torch.no_grad()
 def sum_features(local: Local, min_images: int) -> FeatureSums:
     """Over the client's training images, of the classes of which it has at least `min_images`."""
@@ -64,9 +70,14 @@ def sum_features(local: Local, min_images: int) -> FeatureSums:
 
 
 def fit_discriminant(
-    total: FeatureSums, prior: Tensor, shrinkage: float, ordered: bool, smoothing: float | None = 0
-) -> tuple[Tensor, Tensor] | None:
-    """The weight and bias under which the logits are the classes' log-posteriors, given `prior`.
+    total: FeatureSums,
+    prior: Tensor,
+    shrinkage: float,
+    ordered: bool,
+    smoothing: float | None = 0,
+    revision: int = 2,
+) -> Discriminant | None:
+    """The head under which the logits are the classes' log-posteriors, given `prior`.
 
     A class without images is placed between its neighbours if the classes are `ordered`, and else
     ruled out. A `smoothing` of None is estimated. Returns None if there is nothing to tell apart:
@@ -89,5 +100,8 @@ def fit_discriminant(
     offsets = (means - centre) * known[:, None]
     # The solver that checks its result would raise its own error for a run that has diverged.
     weight = torch.linalg.solve_ex(covariance, offsets.T).result.T
-    bias = (prior * known).clamp(min=FLOOR).log() - (weight * (centre + offsets / 2)).sum(1)
-    return weight, bias
+    bias = prior.clamp(min=FLOOR).log() - (weight * (centre + offsets / 2)).sum(1)
+    # The known classes' weights average to none, so their best logit is at least their mean bias.
+    # The first revision's fixed level beats them all on an image that is far from each of them.
+    level = bias[known].mean() if revision > 1 else 0
+    return Discriminant(weight, bias.where(known, level + np.log(FLOOR)), smoothing)

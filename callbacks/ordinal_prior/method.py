@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from fl_lightning import Client
 from fl_lightning.callbacks import LogitAdjustment
 from fl_lightning.errors import require, require_at_least, require_positive, require_share
 from fl_lightning.hooks import (
@@ -20,13 +21,14 @@ from fl_lightning.hooks import (
 )
 from fl_lightning.models import Head
 
+from .checks import note_withheld_grades, require_refittable
 from .discriminant import FeatureSums, fit_discriminant, sum_features
 from .order import difference_loss
 
 # Each of these clients' sums holds a square matrix, so the cohort is asked in parts.
 CLIENTS_AT_A_TIME = 32
-MOST_FEATURES = 4096
 MAX_DRAWS = 3.0
+SHRINKAGE = 0.05
 
 
 class OrdinalPrior(LogitAdjustment):
@@ -72,14 +74,17 @@ class OrdinalPrior(LogitAdjustment):
     others. The server estimates λ in each round, from how much the means bend beyond their noise.
 
     A grade that no client at all holds is ruled out. Clients restart the running statistics of
-    batch normalisation in each round, so that the head is fitted to up-to-date features. Logs
-    `ordinalprior/grades_seen`, the number of grades that the round's clients hold.
+    batch normalisation in each round, so that the head is fitted to up-to-date features.
+
+    It logs the number of grades in the round's sums as `ordinalprior/grades_seen`, an estimated λ
+    as `ordinalprior/smoothing`, and the order loss before its weight as `train/order_loss`.
 
     `fit_smoothing`, `order_loss` and `max_draws` are on by default if the classes are ordered and
-    `refit` is true. Otherwise, and in runs of revision 1, they are off by default.
+    `refit` is true. Otherwise, and in runs of revision 1, they are off by default. So is
+    `order_loss` under a `training_step` of your own, which may mix or reorder the batch.
 
-    The refit needs a linear head with a logit for each grade, and at most 4,096 features. The
-    preset `method/ordinalprior` also sets the head `CrossEntropy`, and predicts the median grade.
+    The refit needs a linear head with a bias, a logit for each grade, and at most 4,096 features.
+    The preset `method/ordinalprior` also sets the head `CrossEntropy`, and predicts the median.
 
     Source: this project's own method. It builds on logit adjustment (Menon et al., 2021) and on
     heads made from feature statistics (Luo et al., 2021; Fanì et al., 2024; Guan et al., 2025).
@@ -110,9 +115,10 @@ class OrdinalPrior(LogitAdjustment):
             the head does not depend on which client holds an image.
         fit_smoothing: Whether the server estimates λ. If not, λ is `smoothing`.
         order_loss: The weight of the order loss: 1 if it is on by default, and 0 for none.
-        max_draws: How many times as likely as the average image any one may be drawn, so that a
-            grade's few images are not learnt by heart: 3 if it is on by default, and `.inf` for no
-            limit.
+        max_draws: Caps an image's chance at this many times the mean over all clients' images, so
+            that a grade's few images are not learnt by heart: 3 if it is on by default, and `.inf`
+            for no limit. At a client of mostly common grades, a rare image comes up more often
+            than this, since the client still draws as many images as it has.
 
     Examples:
         Here each grade lies at two of the five clients. After one round, the mean error in grades
@@ -142,7 +148,7 @@ class OrdinalPrior(LogitAdjustment):
         resampling: float = 0.5,
         refit: bool = True,
         feedback: bool | None = None,
-        shrinkage: float = 0.05,
+        shrinkage: float = SHRINKAGE,
         smoothing: float = 0.0,
         min_images: int | None = None,
         fit_smoothing: bool | None = None,
@@ -164,6 +170,11 @@ class OrdinalPrior(LogitAdjustment):
         require_at_least(1, min_images=min_images)
         require(
             max_draws is None or max_draws >= 1, f"max_draws must be 1 or more, not {max_draws}"
+        )
+        require(
+            max_draws in (None, math.inf) or (resampling and target == "balanced"),
+            "max_draws limits the resampling, and there is none under resampling=0 or "
+            "target=population",
         )
         of_refit = {
             "smoothing": smoothing,
@@ -190,7 +201,7 @@ class OrdinalPrior(LogitAdjustment):
             for layer in setup.module.modules()
             if self.refit and isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.momentum
         }
-        is_first_revision = setup.revision == 1
+        self._revision, is_first_revision = setup.revision, setup.revision == 1
         by_default = is_first_revision and bool(self._momenta)
         self._feeds_back = by_default if self.feedback is None else self.feedback
         # In revision 1 the fitted head is always the global one. Without feedback, clients add
@@ -200,9 +211,11 @@ class OrdinalPrior(LogitAdjustment):
         self._min_images = self.min_images or (1 if is_first_revision else 2)
         self._declare()
         if self.refit:
-            self._require_refittable(setup)
-            self._note_withheld_grades(setup)
-        self._choose_uses_of_order(setup)
+            require_refittable(setup)
+            note_withheld_grades(setup, self._min_images)
+        elif self.feedback or self.shrinkage != SHRINKAGE:
+            setup.note("OrdinalPrior's feedback and shrinkage have no effect, since refit is false")
+        self._choose_defaults(setup)
         population = np.sum([data.train.class_counts for data in setup.clients.values()], axis=0)
         target = population if self.target == "population" else np.sign(population)
         chances = (target / population.clip(min=1)) ** self.resampling
@@ -246,7 +259,14 @@ class OrdinalPrior(LogitAdjustment):
     def penalty(self, local: Local, step: Step) -> Tensor | None:
         if not self._order_loss:
             return None
-        return self._order_loss * difference_loss(step.logits, step.labels)
+        require(
+            "logits" in step.outputs,
+            "OrdinalPrior's order_loss needs a row of logits for each image of the batch, in its "
+            "order: have training_step call self(images), or leave order_loss out",
+        )
+        loss = difference_loss(step.logits, step.labels)
+        local.log("order_loss", loss)
+        return self._order_loss * loss
 
     def on_client_end(self, local: Local) -> None:
         for layer, momentum in self._momenta.items():
@@ -268,10 +288,14 @@ class OrdinalPrior(LogitAdjustment):
         if self._min_images > 1:
             images = sum(len(round.clients[client].train) for client in cohort)
             round.log("ordinalprior/images_withheld", images - total.counts.sum())
-        head = fit_discriminant(total, self._prior, self.shrinkage, self._ordered, self._smoothing)
+        head = fit_discriminant(
+            total, self._prior, self.shrinkage, self._ordered, self._smoothing, self._revision
+        )
         if head is None:
             return None
-        fitted = {"head.linear.weight": head[0].float(), "head.linear.bias": head[1].float()}
+        if self._smoothing is None:
+            round.log("ordinalprior/smoothing", head.smoothing)
+        fitted = {"head.linear.weight": head.weight.float(), "head.linear.bias": head.bias.float()}
         if self._has_offsets:
             self._offsets = {
                 name: round.global_weights[name] + self._offsets.get(name, 0) - value
@@ -288,7 +312,7 @@ class OrdinalPrior(LogitAdjustment):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._offsets = state["offsets"]
 
-    def _choose_uses_of_order(self, setup: Setup) -> None:
+    def _choose_defaults(self, setup: Setup) -> None:
         for name in ("smoothing", "fit_smoothing", "order_loss"):
             require(
                 setup.ordered or not getattr(self, name),
@@ -304,8 +328,17 @@ class OrdinalPrior(LogitAdjustment):
         is_on = setup.ordered and self.refit and setup.revision > 1
         is_fitted = is_on if self.fit_smoothing is None else self.fit_smoothing
         self._smoothing = self.smoothing or (None if is_fitted else 0)
-        self._order_loss = float(is_on) if self.order_loss is None else self.order_loss
         self._max_draws = self.max_draws or (MAX_DRAWS if is_on else math.inf)
+        self._order_loss = float(is_on) if self.order_loss is None else self.order_loss
+        has_own_step = type(setup.module).training_step is not Client.training_step
+        if is_on and self.order_loss is None and has_own_step:
+            self._order_loss = 0
+            setup.note(
+                "OrdinalPrior's order loss is off, since the module has a training_step of its "
+                "own. If that neither mixes nor reorders the batch's images, set order_loss=1"
+            )
+        if self._order_loss and setup.validation.batch_size == 1:
+            setup.note("OrdinalPrior's order loss compares a batch's images, and a batch has one")
 
     def _declare(self) -> None:
         assumes, violates = set(super().assumes), dict(super().violates)
@@ -316,40 +349,6 @@ class OrdinalPrior(LogitAdjustment):
         if self.refit and self._has_offsets:
             violates[Assumption.TRAINABLE_HEAD] = "has them do so only with feedback=true"
         self.assumes, self.violates = assumes, violates
-
-    def _require_refittable(self, setup: Setup) -> None:
-        head, width = setup.module.head, setup.module.num_features
-        require(
-            width,
-            "OrdinalPrior fits the head, so the module's forward must end in an nn.Linear: "
-            "add one, or set refit=false",
-        )
-        require(
-            type(head).forward is Head.forward
-            and isinstance(head.linear, nn.Linear)
-            and head.linear.out_features == setup.num_classes,
-            f"OrdinalPrior fits a linear layer with a logit for each class, which "
-            f"{type(head).__name__} is not: choose another model.head, or set refit=false",
-        )
-        require(
-            not any(name.startswith("head.linear.") for name in setup.module.frozen_state()),
-            "OrdinalPrior fits the head, and this one is frozen: let it train, or set refit=false",
-        )
-        require(
-            width <= MOST_FEATURES,
-            f"OrdinalPrior fits the head from a square matrix over at most {MOST_FEATURES:,} "
-            f"features, and the backbone gives {width:,}: pool them, or set refit=false",
-        )
-
-    def _note_withheld_grades(self, setup: Setup) -> None:
-        most = np.max([data.train.class_counts for data in setup.clients.values()], axis=0)
-        withheld = np.flatnonzero((most > 0) & (most < self._min_images)).tolist()
-        if withheld:
-            setup.note(
-                f"No client has {self._min_images} images of the classes at positions {withheld}, "
-                f"so OrdinalPrior's refit gets none{'' if setup.ordered else ' and rules them out'}"
-                ". With min_images=1, clients send even a single image's features"
-            )
 
 
 def systematic_draw(chances: NDArray, rng: np.random.Generator) -> NDArray:

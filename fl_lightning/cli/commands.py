@@ -12,7 +12,13 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from torch import nn
 
 from fl_lightning import __version__, data, models
-from fl_lightning._base.configurable import Configurable, class_path, given_arguments, remember
+from fl_lightning._base.configurable import (
+    Configurable,
+    class_path,
+    given_arguments,
+    parameters_of,
+    remember,
+)
 from fl_lightning._base.files import absolute
 from fl_lightning.cli.help import EPILOG, ShortHelp
 from fl_lightning.cli.model_class import with_model_class, without_model_class
@@ -234,7 +240,15 @@ class FederatedCLI(LightningCLI):
 
     def _refusal(self, error: Exception) -> InputError:
         keys = [action.dest for action in self._parser(self._command)._actions]
-        return InputError(one_line(error, keys, self._classes()))
+        message = one_line(error, keys, self._classes())
+        found = re.match(r"unknown option model\.(\w+)", message)
+        if found and found[1] in parameters_of(Client) and f"model.{found[1]}" not in keys:
+            message = (
+                f"model.{found[1]} is a setting of Client that your model's class does not take. "
+                "If a preset sets it, name the preset's methods instead, each as "
+                "--trainer.callbacks+=NAME"
+            )
+        return InputError(message)
 
     def _classes(self) -> dict[str, list[str]]:
         return {

@@ -72,6 +72,9 @@ class Wrapped(Client):
             logits = self(images)
         return calls[-1][1] if self.num_features else logits
 
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.training_step(*args, **kwargs)
+
     def configure_optimizers(self) -> Any:
         return self.module.configure_optimizers()
 

@@ -6,6 +6,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from modules import Plain
+from networks import Penalised
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from support import (
     assert_same_run,
@@ -185,9 +187,23 @@ def test_a_grade_that_the_cohort_lacks_is_predicted_and_one_that_nobody_has_is_n
 ):
     total = summed([-0.3, 0.3, 1.7, 2.3], [0, 0, 2, 2], 4)
     prior = torch.tensor([1, 1, 1, 0], dtype=torch.float64) / 3
-    weight, bias = fit_discriminant(total, prior, 0.05, ordered)
+    weight, bias, _ = fit_discriminant(total, prior, 0.05, ordered)
     logits = torch.tensor([[0], [0.9], [2], [3]], dtype=torch.float64) @ weight.T + bias
     assert logits.argmax(1).tolist() == predicted
+
+
+@pytest.mark.parametrize(("ordered", "prior"), [(True, [0.5, 0, 0.5]), (False, [1 / 3] * 3)])
+def test_a_class_that_is_ruled_out_loses_even_far_from_the_others(ordered, prior):
+    total = summed([-0.01, 0.01, 1.99, 2.01], [0, 0, 2, 2], 3)
+    weight, bias, _ = fit_discriminant(total, torch.tensor(prior).double(), 1e-4, ordered)
+    logits = torch.linspace(-9, 11, 201).double()[:, None] @ weight.T + bias
+    assert logits.softmax(1)[:, 1].max() < 1e-7
+
+
+def test_in_the_first_revision_such_a_class_keeps_its_fixed_logit(monkeypatch):
+    begin_under(monkeypatch, 1)
+    model, _ = flat_run(OrdinalPrior(), [[0, 0, 2, 2]])
+    assert model.head.linear.bias[1].item() == pytest.approx(np.log(1e-8))
 
 
 @pytest.mark.parametrize(
@@ -251,6 +267,59 @@ def test_in_the_first_revision_and_without_the_refit_it_is_not(monkeypatch, revi
     begin_under(monkeypatch, revision)
     run = partial(digest, refit=refit)
     assert run("unasked") == run("off", **OFF) != run("asked", order_loss=1)
+
+
+class Doubling(Plain):
+    def training_step(self, batch, batch_idx):
+        return super().training_step([torch.cat([part, part]) for part in batch], batch_idx)
+
+
+@pytest.mark.parametrize("model", [Plain, Penalised])
+def test_a_users_own_step_gets_the_order_loss_only_on_request(model):
+    """It may reorder the batch, and the loss would pair logits with other images' grades."""
+    for asked in (None, 1):
+        found = fit(str(asked), model(), callbacks=[OrdinalPrior(order_loss=asked)], rounds=1)
+        assert ("train/order_loss" in rows(str(asked))[0]) == bool(asked)
+        assert any("set order_loss=1" in note for note in found["notes"]) == (not asked)
+
+
+def test_a_step_over_two_views_trains_and_is_refused_the_order_loss():
+    assert fit(model=Doubling(), callbacks=[OrdinalPrior()], rounds=1)["rounds"] == 1
+    with pytest.raises(InputError, match="or leave order_loss out"):
+        fit("asked", Doubling(), callbacks=[OrdinalPrior(order_loss=1)], rounds=1)
+
+
+def test_a_last_layer_without_a_bias_is_refused():
+    module = Plain()
+    module.out.bias = None
+    with pytest.raises(InputError, match="needs a bias in the last layer"):
+        fit(model=module, callbacks=[OrdinalPrior()])
+
+
+@pytest.mark.parametrize(
+    ("settings", "labels", "batch_size", "note"),
+    [
+        ({}, [0, 0, 1, 1], 2, None),
+        ({}, [0, 0, 1, 1], 1, "a batch has one"),
+        ({}, [0, 0, 0, 1], 2, "the averaged head predicts"),
+        ({"refit": False}, [0, 0, 1, 1], 1, None),
+        ({"refit": False, "feedback": True}, [0, 0, 1, 1], 2, "no effect"),
+        ({"refit": False, "shrinkage": 9}, [0, 0, 1, 1], 2, "no effect"),
+    ],
+)
+def test_the_run_says_which_part_has_no_effect(settings, labels, batch_size, note):
+    model, data = Client(nn.Identity(), CrossEntropy()), sites([labels], batch_size)
+    notes = fit(model=model, data=data, callbacks=[OrdinalPrior(**settings)], rounds=1)["notes"]
+    assert [note in one for one in notes if "OrdinalPrior" in one] == ([True] if note else [])
+
+
+def test_the_logged_smoothing_is_the_one_that_was_used():
+    labels = [[0, 0, 1, 1, 2, 2]] * 4
+    estimated, _ = flat_run(OrdinalPrior(), labels)
+    strength = rows()[0]["ordinalprior/smoothing"]
+    shutil.rmtree("run")
+    fixed, _ = flat_run(OrdinalPrior(smoothing=strength), labels)
+    assert torch.equal(fixed.head.linear.weight, estimated.head.linear.weight)
 
 
 def test_fedprox_pulls_towards_the_averaged_head_unless_offsets_hide_it(monkeypatch):
@@ -329,6 +398,8 @@ def test_the_order_loss_refuses_logits_that_are_not_free(head):
         {"smoothing": 5, "fit_smoothing": True},
         {"order_loss": np.inf},
         {"max_draws": 0.5},
+        {"max_draws": 3, "resampling": 0},
+        {"max_draws": 3, "target": "population"},
     ],
     ids=str,
 )

@@ -76,7 +76,8 @@ def recalls(centres, counts, smoothing):
 
     total = FeatureSums.zeros(len(counts), 64, torch.device("cpu"))
     total.add_images(*images(counts))
-    weight, bias = fit_discriminant(total, torch.ones(len(counts)).double(), 0.05, True, smoothing)
+    prior = torch.ones(len(counts)).double()
+    weight, bias, _ = fit_discriminant(total, prior, 0.05, True, smoothing)
     features, labels = images([500] * len(counts))
     return ((features @ weight.T + bias).argmax(1) == labels).view(len(counts), -1).double().mean(1)
 

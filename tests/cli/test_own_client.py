@@ -63,6 +63,12 @@ def test_a_model_that_cannot_be_had_is_refused(option, message):
         cli("fit", option)
 
 
+@pytest.mark.parametrize("option", ["--config=method/ordinalprior", "--model.prediction=median"])
+def test_a_setting_that_only_a_client_has_is_refused_as_such(option):
+    with pytest.raises(InputError, match=r"model\.(head|prediction) is a setting of Client"):
+        cli("fit", "--model=modules.Plain", option)
+
+
 @pytest.mark.parametrize("network", [plain, lambda: Net("tanh")])
 @pytest.mark.first_cases
 def test_a_config_that_lacks_a_scripts_layers_is_refused(network):
