@@ -10,6 +10,8 @@ axes:
     middle: &middle
       model.optimizer.lr: 3e-3
       trainer.callbacks.HeadRefit.shrinkage: 0.05
+      trainer.callbacks.FedNTD.beta: 1
+      trainer.callbacks.MOON.mu: 1
     lr 0.0001: {<<: *middle, model.optimizer.lr: 0.0001}
     lr 0.0003: {<<: *middle, model.optimizer.lr: 0.0003}
     lr 0.001: {<<: *middle, model.optimizer.lr: 0.001}

@@ -1,6 +1,6 @@
 # OrdinalPrior against its strongest rivals, on three graded sets in three federations.
-# docs/results/ordinalprior.md describes the tables that it reads. On BRACOL and RetinaMNIST, each
-# method has the best of its settings in study/grades-tuning. On the knees it has the middle ones.
+# docs/results/ordinalprior.md describes the tables that it reads. On each set, each method has
+# the best of its settings in study/grades-tuning.
 data.augmentation.horizontal_flip: 0.5
 data.val_fraction: 0.2
 model.backbone: SmallNet
@@ -38,21 +38,27 @@ axes:
             data.partition.mixed: 0.5
             data.partition.keep: 0.03
         method:
-          OrdinalPrior: &ours {config: method/ordinalprior}
-          HeadRefit on LogitAdjustment: &adjusted
-            config: [method/logitadjustment, method/headrefit]
+          OrdinalPrior:
+            <<: &ours {config: method/ordinalprior}
+            model.optimizer.lr: 1e-2
+          HeadRefit on LogitAdjustment:
+            <<: &adjusted {config: [method/logitadjustment, method/headrefit]}
+            trainer.callbacks.HeadRefit.shrinkage: 1
           HeadRefit on FedAvg: &plain {config: method/headrefit}
           FedLC: &fedlc {config: method/fedlc, trainer.callbacks.FedLC.tau: 10}
-          FedNTD: &fedntd {config: method/fedntd}
+          FedNTD:
+            <<: &fedntd {config: method/fedntd}
+            trainer.callbacks.FedNTD.beta: 0.3
           # The best pair of Corbetta et al. (MIDL 2025) at this partition.
-          MOON with Binomial: &moon
-            config: method/moon-corbetta
-            model.head: Binomial
-            trainer.callbacks.MOON.mu: 1
-          HeadRefit from all ten: &everyone
-            <<: *adjusted
-            trainer.callbacks.HeadRefit.clients: all
-          Centralised: &pooled {config: [method/ordinalprior, method/centralized]}
+          MOON with Binomial:
+            <<: &moon {config: method/moon-corbetta, model.head: Binomial, trainer.callbacks.MOON.mu: 1}
+            trainer.callbacks.MOON.mu: 0.2
+          HeadRefit from all ten:
+            <<: &everyone {<<: *adjusted, trainer.callbacks.HeadRefit.clients: all}
+            trainer.callbacks.HeadRefit.shrinkage: 1
+          Centralised:
+            <<: &pooled {config: [method/ordinalprior, method/centralized]}
+            model.optimizer.lr: 1e-2
     BRACOL:
       data.source: ImageTable
       data.source.path: bracol/split.csv
