@@ -11,15 +11,13 @@ data.partition.num_clients: 5
 data.partition.alpha: 10
 data.partition.p: 0.99
 trainer.monitor: val/amae
-# At this learning rate, training is unstable under the large weights of the fitted head.
-trainer.callbacks.OrdinalPrior.feedback: false
 
 axes:
   training:
     mildest: {}
     harshest: {data.partition.alpha: 0.9, data.partition.p: 0.8, data.partition.decay: 0.551}
     centralised: {config: method/centralized}
-seeds: [0, 1]
+seeds: [0, 1, 2]
 
 report:
   baseline:

@@ -159,7 +159,7 @@ def test_a_bad_study_is_refused_before_anything_starts(text, message):
 
 SIZES = {
     "study/cifar-cpu": 36,
-    "study/finetune": 6,
+    "study/finetune": 9,
     "study/grades": 630,
     "study/grades-ablation": 270,
     "study/grades-tuning": 585,
