@@ -52,12 +52,12 @@ HEADLINES = {
         ("Harshest",),
         ("Centralised",),
     ),
-    "Coffee leaves, with two of ten clients in a round": (
+    "About five images of one grade": (
         "",
         "AMAE",
-        *(("Two of ten", method) for method in LEADERS),
+        *(("Scarce grade", method) for method in LEADERS),
     ),
-    "The leaves, with five images of one grade": (
+    "The same on coffee leaves": (
         "",
         "AMAE",
         *(("Scarce grade", method) for method in LEADERS),
