@@ -73,6 +73,7 @@ class Wrapped(Client):
         return calls[-1][1] if self.num_features else logits
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Training calls the module's directly. This shows a method that it is not `Client`'s."""
         return self.module.training_step(*args, **kwargs)
 
     def configure_optimizers(self) -> Any:
