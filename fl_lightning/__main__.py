@@ -8,12 +8,13 @@ if sys.platform == "win32":
     sys.exit(f"error: {NOT_ON_WINDOWS}")
 
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 
 from fl_lightning import __version__
-from fl_lightning._base.console import shorten_warnings
+from fl_lightning._base.console import set_up_console
 from fl_lightning.cli import import_engine
 from fl_lightning.errors import InputError, RunError, suggestion
 from fl_lightning.experiment.presets import presets, studies
@@ -50,10 +51,11 @@ def main() -> None:
         print(f"fl-lightning {__version__}")
         return
     raise_on_signals(conclude)
-    shorten_warnings()
+    set_up_console()
     try:
         try:
-            _run(arguments)
+            with _within_locale():
+                _run(arguments)
         except (KeyboardInterrupt, Exception):
             if not received:
                 raise
@@ -61,6 +63,20 @@ def main() -> None:
     except (InputError, RunError) as error:
         print(f"error: {' '.join(str(error).splitlines())}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+@contextmanager
+def _within_locale() -> Iterator[None]:
+    """Paths must fit the locale, and so must configs, since the parser tries each as a path."""
+    try:
+        yield
+    except UnicodeEncodeError as error:
+        if sys.getfilesystemencoding() == "utf-8":
+            raise
+        raise InputError(
+            f"the locale's encoding, {sys.getfilesystemencoding()}, lacks the letter "
+            f"{error.object[error.start]!r}: set PYTHONUTF8=1, or use a UTF-8 locale"
+        ) from error
 
 
 def _run(arguments: list[str]) -> None:

@@ -1,8 +1,10 @@
 """Messages to the person who is watching."""
 
+import sys
 import time
 import warnings
 from collections.abc import Iterable, Iterator
+from io import TextIOWrapper
 from typing import Any, TypeVar
 
 from rich.console import Console
@@ -17,11 +19,15 @@ def say(text: str) -> None:
     print(text, flush=True)
 
 
-def shorten_warnings() -> None:
+def set_up_console() -> None:
+    """For our own processes: warnings of one line, and users' text in UTF-8 under any locale."""
+
     def one_line(message: Warning | str, *_: Any, **__: Any) -> str:
         return f"warning: {message}\n"
 
     warnings.formatwarning = one_line
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
 
 
 def terminal() -> Console:

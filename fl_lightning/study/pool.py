@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from fl_lightning._base.console import say, shorten_warnings
+from fl_lightning._base.console import say, set_up_console
 from fl_lightning._base.files import writing
 from fl_lightning.errors import InputError, RunError
 from fl_lightning.runtime import slurm
@@ -187,7 +187,7 @@ def become_task(environment: dict[str, str], log: Path, workers: int = 1) -> Non
     # Ctrl-C reaches the whole group, and the parent passes it on.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     end_with_parent()
-    shorten_warnings()
+    set_up_console()
 
 
 def _work(task: Task, environment: dict[str, str], workers: int, pipe: Connection | None) -> None:

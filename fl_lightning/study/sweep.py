@@ -19,6 +19,7 @@ from fl_lightning.runtime.forking import warm_up
 from fl_lightning.runtime.locks import held
 from fl_lightning.study.arguments import Parser, by_axis, whole_number
 from fl_lightning.study.arrays import JobSettings, write_arrays
+from fl_lightning.study.file import RESERVED_AXES, find_study, read_study
 from fl_lightning.study.grid import known_labels, matches
 from fl_lightning.study.job_queue import SCRIPTS, queued_runs
 from fl_lightning.study.plan import PLAN, Plan, PlannedRun
@@ -61,12 +62,25 @@ def plan_for(options: argparse.Namespace, overrides: list[str]) -> Plan:
         plan = Plan.load(absolute(options.study))
         sys.path.append(plan.workdir)
     else:
+        _require_known_filters(options)
         plan = plan_study(options.study, options.folder, overrides, _starts_workers(options))
         metrics = ReportSettings.of(plan.report, plan.axes).metrics
         require_scores(metrics, [run.config for run in plan.runs])
         for run in plan.runs:
             JobSettings.of(run.slurm)
     return plan
+
+
+def _require_known_filters(options: argparse.Namespace) -> None:
+    """As far as the study's file shows, since planning a large study takes minutes."""
+    axes = read_study(find_study(options.study)).root.labels()
+    for rule in _filters(options):
+        unchecked = {axis: rule.get(axis, []) for axis in RESERVED_AXES}
+        known_labels(rule, axes | unchecked, "the filter")
+
+
+def _filters(options: argparse.Namespace) -> list[dict[str, list[str]]]:
+    return [by_axis(terms or [], "a filter") for terms in (options.only, options.retry)]
 
 
 class Sweep:
@@ -110,10 +124,7 @@ class Sweep:
             "index": [str(index) for index in range(len(runs))],
             "status": list(STATES),
         }
-        rules = [
-            known_labels(by_axis(terms or [], "a filter"), axes, "the filter")
-            for terms in (self.options.only, self.options.retry)
-        ]
+        rules = [known_labels(rule, axes, "the filter") for rule in _filters(self.options)]
 
         def passes(index: int, run: PlannedRun) -> bool:
             labels = run.labels | {"seed": str(run.seed), "id": run.id, "index": str(index)}

@@ -358,6 +358,25 @@ def test_bad_options(arguments, message):
         sweep(*arguments)
 
 
+@pytest.mark.parametrize("option", ["--only", "--retry"])
+def test_a_misspelt_filter_is_refused_before_any_configuration_is_checked(option, capsys):
+    write_study({"size": {"small": {}, "large": {"trainer.rounds": 4}}})
+    with pytest.raises(InputError, match=r"size has no value smal \(did you mean small"):
+        sweep("--list", option, "seed=0", "size=smal")
+    assert "Checking" not in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_an_ascii_locale_shows_users_text_and_refuses_only_what_it_cannot_name():
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    write_study({"size": {"μικρό": {}}}, name="Größe")
+    listed = finish(COMMAND, "sweep", "s.yaml", "--list", "--folder", FOLDER, **ascii_only)
+    assert "μικρό" in listed.stdout, listed.stderr
+    refused = finish(COMMAND, "sweep", "s.yaml", "--list", **ascii_only)
+    assert refused.returncode == 2
+    assert "ascii, lacks the letter '\\xf6': set PYTHONUTF8=1" in refused.stderr
+
+
 @pytest.mark.thorough
 @pytest.mark.slow
 def test_the_papers_study_validates_and_reports_beside_the_published_figures():
