@@ -17,7 +17,7 @@ model:
     class_path: torch.optim.AdamW
     init_args:
       # These weights are unusually large, so they need a high rate. Lower it for other weights.
-      lr: 1.0e-2
+      lr: 3.0e-3
       weight_decay: 0.05
   lr_scheduler:
     class_path: torch.optim.lr_scheduler.CosineAnnealingLR

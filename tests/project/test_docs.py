@@ -48,9 +48,8 @@ HEADLINES = {
     "A pretrained ResNet-18 at 128×128": (
         "",
         "AMAE",
-        ("Mildest",),
-        ("Harshest",),
-        ("Centralised",),
+        ("The recipe", "Harshest"),
+        ("The recipe", "Centralised"),
     ),
     "About five images of one grade": (
         "",
